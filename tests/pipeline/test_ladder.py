@@ -193,18 +193,22 @@ def test_engines_are_carried_into_a_new_export_only_for_unchanged_graphs(verifie
     assert {name for name in contents.specs if not Slot(contents, FakeGpu(), name).verdict()} == {"pitch"}
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_auto_decodes_with_fused_kernels_only_once_they_pass(contents, monkeypatch, works):
-    """The kernels have their own tests. Here the graph stands in for them."""
-    decoder = pytest.importorskip("cosyexport.engines.fused.decoder")
-    graph = contents.graph(spec := contents.specs["talker"], spec.ladder[0])
-    kind = OnnxRunner if works else Overflowing
-    monkeypatch.setattr(decoder, "FusedDecoder", lambda *_: kind(spec, spec.ladder[1], graph, CPU))
+@pytest.mark.parametrize("works", ["talker", "vocoder"])
+def test_auto_runs_fused_kernels_only_once_they_pass(contents, monkeypatch, works):
+    """The kernels have their own tests. Here the graphs stand in for them."""
+    pytest.importorskip("triton")
+
+    def stand_in(spec, *_):
+        kind = OnnxRunner if spec.name == works else Overflowing
+        return kind(spec, spec.ladder[1], contents.graph(spec, spec.ladder[0]), CPU)
+
+    monkeypatch.setattr("cosyexport.engines.fused.decoder.FusedDecoder", stand_in)
+    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FusedVocoder", stand_in)
     monkeypatch.setattr("cosyexport.engines.fused.sampler.sample", sample)
     use(monkeypatch, FakeGpu(), fusing=True)
     with Synthesizer.load(contents.bundle.root) as auto, Synthesizer.load(contents.bundle.root, "tensorrt") as engine:
-        assert ("talker-fused" in auto.precisions, "talker-fused" in engine.precisions) == (works, False)
+        assert auto.precisions == engine.precisions | {f"{works}-fused": "fp16-guarded"} != engine.precisions
         first, second = (
-            tts.tokens("Hi.", tts.voice("demo"), seed=0, min_tokens=9, max_tokens=9) for tts in (auto, engine)
+            tts.speak("Hi.", tts.voice("demo"), seed=0, min_tokens=9, max_tokens=9) for tts in (auto, engine)
         )
         assert np.array_equal(first, second)

@@ -15,15 +15,29 @@ from cosyexport.models.layers import PaddedConv
 from cosyexport.profiles.spec import FP32, FP32_SPLIT, Rung
 
 
-def _conv(conv: nn.Module, rung: Rung) -> Convolution:
-    """A transposed convolution becomes a plain one, for an input with zeros between its steps."""
+def as_plain(conv: nn.Module) -> tuple[Tensor, tuple[int, int], int, int]:
+    """Weight, pads, stride and dilation. A transposed convolution needs an input with zeros between its steps."""
     if isinstance(conv, nn.ConvTranspose1d):
         ahead = int(conv.padding[0])
-        return Convolution(
-            conv.weight.transpose(0, 1).flip(2), conv.bias, rung, (conv.kernel_size[0] - 1 - ahead, ahead)
-        )
+        return conv.weight.transpose(0, 1).flip(2), (conv.kernel_size[0] - 1 - ahead, ahead), 1, 1
     assert isinstance(conv, PaddedConv)
-    return Convolution(conv.weight, conv.bias, rung, (conv.behind, conv.ahead), conv.stride[0], conv.dilation[0])
+    return conv.weight, (conv.behind, conv.ahead), conv.stride[0], conv.dilation[0]
+
+
+def fourier_bases(dims: VocoderDims) -> tuple[Tensor, Tensor, Tensor]:
+    """The windowed transform and its inverse, (size + 2, size) each, and the window. All are in float64."""
+    size = dims.fft_size
+    window = torch.hann_window(size, dtype=torch.float64)
+    angles = 2 * math.pi / size * torch.outer(torch.arange(size // 2 + 1), torch.arange(size)).double()
+    basis = torch.cat([angles.cos(), -angles.sin()]) * window
+    twice = torch.full((size // 2 + 1,), 2.0)  # a bin stands for its mirror image too, but for the outer two
+    twice[0] = twice[-1] = 1.0
+    return basis, basis * twice.repeat(2)[:, None] / size, window
+
+
+def _conv(conv: nn.Module, rung: Rung) -> Convolution:
+    weight, pads, stride, dilation = as_plain(conv)
+    return Convolution(weight, conv.get_parameter("bias"), rung, pads, stride, dilation)
 
 
 def _cut(x: Tensor, present: Tensor | None) -> Tensor:
@@ -65,17 +79,10 @@ class _Fourier(nn.Module):
     def __init__(self, dims: VocoderDims) -> None:
         super().__init__()
         self.size, self.hop = dims.fft_size, dims.fft_hop
-        window = torch.hann_window(self.size, dtype=torch.float64)
-        angles = (
-            2 * math.pi / self.size * torch.outer(torch.arange(self.size // 2 + 1), torch.arange(self.size)).double()
-        )
-        basis = torch.cat([angles.cos(), -angles.sin()]) * window
-        self.analysis = frozen(basis[:, None])
-        twice = torch.full((self.size // 2 + 1,), 2.0)  # a bin stands for its mirror image too, but for the outer two
-        twice[0] = twice[-1] = 1.0
+        analysis, synthesis, window = fourier_bases(dims)
+        self.analysis = frozen(analysis[:, None])
         behind = self.size // self.hop // 2 - 1
-        synthesis = self._by_hop(basis * twice.repeat(2)[:, None] / self.size)
-        self.synthesis = Convolution(synthesis, None, FP32_SPLIT, (behind, behind))
+        self.synthesis = Convolution(self._by_hop(synthesis), None, FP32_SPLIT, (behind, behind))
         self.behind, self.window_power = behind, frozen(self._by_hop(window[None] ** 2)[:, 0].T)
 
     def _by_hop(self, frames: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The talker's fused decode kernels: one more runner, held to the same parity, with the engine to fall back on."""
+"""The fused kernels of the talker and the vocoder: runners held to the same parity, with engines to fall back on."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import importlib.util
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from importlib.resources import files
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,20 +17,24 @@ from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import Runner
 from cosyexport.engines.trt_run import TrtRunner
 from cosyexport.errors import MachineError
+from cosyexport.exporters.fused_vocoder import pack_vocoder
 from cosyexport.exporters.fused_weights import pack_talker
 from cosyexport.pipeline.contents import Contents, weights_file
 from cosyexport.pipeline.ladder import own_stream
 from cosyexport.pipeline.plans import Record, Slot, read_record
 from cosyexport.pipeline.runners import bundle_engine
+from cosyexport.profiles.spec import FP16_GUARDED
 from cosyexport.progress import log, step
 from cosyexport.runtime.sampling import Sampler
 from cosyexport.validators.checks import Check, Subject
 from cosyexport.validators.graphs import check_graph, graph_tolerance, graph_trials
 from cosyexport.validators.report import describe, worst_of
 from cosyexport.validators.sampler import check_sampler
-from cosyexport.validators.whole import check_pipeline
+from cosyexport.validators.whole import BLAMED, check_pipeline
 
-NAME, BACKEND = "talker-fused", "triton"
+BACKEND = "triton"
+WEIGHTS = {"talker": "llm", "vocoder": "hift"}  # of each graph that has such kernels
+SOURCES = "engines/fused/*.py", "exporters/fused_*.py"
 MIN_CAPABILITY = 8, 0
 
 
@@ -52,11 +57,22 @@ class FusedTalker:
         return (self._decode if inputs["embeddings"].shape[1] == 1 else self._prefill)(inputs)
 
 
-def why_not_fused(contents: Contents, backend: Backend, talker: Record) -> str | None:
-    if not backend.builds_plans or not talker.passed:
-        return "They need a TensorRT engine to prefill with."
-    if contents.specs["talker"].rung(talker.rung).dtype != "float16":
-        return f"They are fp16, and the talker is {talker.rung}."
+def fused_vocoder(contents: Contents, device: torch.device) -> Runner:
+    from cosyexport.engines.fused.vocoder import FusedVocoder
+
+    weights = pack_vocoder(contents.reference().hift.decoder)
+    return FusedVocoder(contents.specs["vocoder"], contents.dims.vocoder, weights, device)
+
+
+def fused_name(graph: str) -> str:
+    return f"{graph}-fused"
+
+
+def why_not_fused(contents: Contents, backend: Backend, engine: Record) -> str | None:
+    if not backend.builds_plans or not engine.passed:
+        return "They need a TensorRT engine beside them."
+    if contents.specs[engine.graph].rung(engine.rung).dtype != "float16":
+        return f"They are fp16, and the {engine.graph} is {engine.rung}."
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed. Install the extra `fused`."
     if backend.device.type == "cuda" and torch.cuda.get_device_capability(backend.device) < MIN_CAPABILITY:
@@ -64,16 +80,20 @@ def why_not_fused(contents: Contents, backend: Backend, talker: Record) -> str |
     return None
 
 
-def fused_verdict(contents: Contents, backend: Backend, records: Mapping[str, Record], anew: bool = False) -> Record:
-    """`passed` is true, or None where the engine must decode instead: that is slower, but no failure of the bundle."""
-    name, wanted = f"engines/{backend.key}/{NAME}.json", _unjudged(contents, backend, records["talker"])
+def fused_verdict(
+    contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str, anew: bool = False
+) -> Record:
+    """`passed` is true, or None where the engine must run instead: that is slower, but no failure of the bundle."""
+    wanted = _unjudged(contents, backend, records[graph])
+    name = f"engines/{backend.key}/{wanted.graph}.json"
     found = None if anew else read_record(contents, name)
     if found and replace(found, passed=None, checks=[], stepped_down=[]) == wanted:
         return found
-    subject = Subject(NAME, BACKEND, wanted.rung)
+    subject = Subject(wanted.graph, BACKEND, wanted.rung)
     try:
-        with step(f"Verifying the fused decode kernels on {backend.device_name}"), own_stream(backend.device):
-            checks = _check(contents, backend, records, subject)
+        with step(f"Verifying the {graph}'s fused kernels on {backend.device_name}"), own_stream(backend.device):
+            runners = {name: Slot(contents, backend, name).open(records[name]) for name in contents.specs}
+            checks = (_check_talker if graph == "talker" else _check_vocoder)(contents, runners, subject)
     except MachineError:
         raise
     except Exception as error:  # Triton's compiler has no one error class, and needs a C compiler
@@ -81,32 +101,41 @@ def fused_verdict(contents: Contents, backend: Backend, records: Mapping[str, Re
     record = replace(wanted, passed=True, checks=checks)
     if any(check.status != "pass" for check in checks):
         reason = f"the fused kernels failed ({describe(worst_of(checks))})"
-        log.warning("The talker decodes with its engine: %s.", reason)
+        log.warning("The %s runs on its engine: %s.", graph, reason)
         record = replace(wanted, stepped_down=[reason])
     if contents.bundle.writable:
         contents.bundle.write_json(name, record.to_json())
     return record
 
 
-def _unjudged(contents: Contents, backend: Backend, talker: Record) -> Record:
-    """The verdict holds for these weights, this prefill engine, this Triton and this source of the kernels."""
+def _unjudged(contents: Contents, backend: Backend, engine: Record) -> Record:
+    """The verdict holds for these weights, this engine, this Triton and this source of the kernels."""
     import triton
 
-    digest = hashlib.sha256(f"{contents.bundle.sha256(weights_file('llm'))} {talker.plan_sha256}".encode())
-    for source in sorted(files("cosyexport.engines.fused").iterdir(), key=lambda file: file.name):
-        digest.update(source.read_bytes() if source.name.endswith(".py") else b"")
-    library = f"{backend.library}, Triton {triton.__version__}"
-    record = Record(NAME, "fp16-guarded", backend.device_name, library, digest.hexdigest(), talker.profile_sha256)
-    return replace(record, cases_sha256=talker.cases_sha256)
+    weights = contents.bundle.sha256(weights_file(WEIGHTS[engine.graph]))
+    digest = hashlib.sha256(f"{weights} {engine.plan_sha256}".encode())
+    for source in sorted(file for pattern in SOURCES for file in Path(__file__).parents[1].glob(pattern)):
+        digest.update(source.read_bytes())
+    place = backend.device_name, f"{backend.library}, Triton {triton.__version__}"
+    record = Record(fused_name(engine.graph), FP16_GUARDED.name, *place, digest.hexdigest(), engine.profile_sha256)
+    return replace(record, cases_sha256=engine.cases_sha256)
 
 
-def _check(contents: Contents, backend: Backend, records: Mapping[str, Record], subject: Subject) -> list[Check]:
-    runners = {name: Slot(contents, backend, name).open(records[name]) for name in contents.specs}
+def _check_talker(contents: Contents, runners: dict[str, Runner], subject: Subject) -> list[Check]:
     runners["talker"] = talker = FusedTalker(contents, runners["talker"])
     cases, dims = contents.cases, contents.dims
-    trials = graph_trials(talker, cases, dims, lambda: contents.embeddings(backend.device), every_shape=True)
+    trials = graph_trials(talker, cases, dims, partial(contents.embeddings, talker.device), every_shape=True)
     decoding = (trial for trial in trials if trial.sizes["new"] == 1)
     checks = check_graph(talker, subject, decoding, graph_tolerance(talker, cases, tf32=False))
-    checks.append(check_sampler(talker.sampler, subject, cases, dims.talker, backend.device))
+    checks.append(check_sampler(talker.sampler, subject, cases, dims.talker, talker.device))
     with closing(bundle_engine(contents, runners, sampler=talker.sampler)) as engine:
         return checks + check_pipeline(engine, runners, cases, BACKEND, tf32=False, outputs=["logits"]).checks
+
+
+def _check_vocoder(contents: Contents, runners: dict[str, Runner], subject: Subject) -> list[Check]:
+    runners["vocoder"] = vocoder = fused_vocoder(contents, runners["vocoder"].device)
+    cases, outputs = contents.cases, [output for output, graph in BLAMED.items() if graph == "vocoder"]
+    trials = graph_trials(vocoder, cases, contents.dims, partial(contents.embeddings, vocoder.device), every_shape=True)
+    checks = check_graph(vocoder, subject, trials, graph_tolerance(vocoder, cases, tf32=False))
+    with closing(bundle_engine(contents, runners)) as engine:
+        return checks + check_pipeline(engine, runners, cases, BACKEND, tf32=False, outputs=outputs).checks

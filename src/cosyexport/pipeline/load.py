@@ -16,7 +16,7 @@ from cosyexport.engines.backends import Backend, available_backends
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
 from cosyexport.pipeline.contents import Contents, weights_file
-from cosyexport.pipeline.fused import FusedTalker, fused_verdict, why_not_fused
+from cosyexport.pipeline.fused import WEIGHTS, FusedTalker, fused_name, fused_verdict, fused_vocoder, why_not_fused
 from cosyexport.pipeline.ladder import ready_verdicts
 from cosyexport.pipeline.plans import Record, Slot
 from cosyexport.pipeline.runners import bundle_engine
@@ -70,12 +70,16 @@ class Synthesizer(Speaker):
             options = {"model": talker_model, "api_key": talker_api_key}
             remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
         records = {name: verdicts.records[name] for name in contents.specs if name != "talker" or remote is None}
-        runners = {name: Slot(contents, chosen, name).open(record) for name, record in records.items()}
-        precisions = {name: record.rung for name, record in records.items()}
+        offered = [name for name in WEIGHTS if name in records and backend == "auto"]
+        fused = [name for name in offered if _fused_passes(contents, chosen, verdicts.records, name)]
+        runners = {"vocoder": fused_vocoder(contents, chosen.device)} if "vocoder" in fused else {}
+        runners |= {name: Slot(contents, chosen, name).open(records[name]) for name in records if name not in runners}
         sampler: Sampler = sample
-        if backend == "auto" and remote is None and _fused_passes(contents, chosen, records):
-            runners["talker"] = fused = FusedTalker(contents, runners["talker"])
-            precisions["talker-fused"], sampler = fused.rung.name, fused.sampler
+        if "talker" in fused:
+            runners["talker"] = talker = FusedTalker(contents, runners["talker"])
+            sampler = talker.sampler
+        precisions = {name: record.rung for name, record in records.items()}
+        precisions |= {fused_name(name): runners[name].rung.name for name in fused}
         self = cls(bundle_engine(contents, runners, batch_invariant, remote, sampler), frontend, max_queue)
         self.backend, self.device = "tensorrt" if chosen.builds_plans else "onnxruntime", str(chosen.device)
         self.precisions = precisions
@@ -83,15 +87,15 @@ class Synthesizer(Speaker):
         return self
 
 
-def _fused_passes(contents: Contents, backend: Backend, records: Mapping[str, Record]) -> bool:
-    if why_not_fused(contents, backend, records["talker"]):
+def _fused_passes(contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str) -> bool:
+    if why_not_fused(contents, backend, records[graph]):
         return False
     try:
-        contents.bundle.fetch([weights_file("llm")])
+        contents.bundle.fetch([weights_file(WEIGHTS[graph])])
     except HubUnreachableError as error:
-        log.warning("The talker decodes with its engine: the fused kernels need the weights. %s", error)
+        log.warning("The %s runs on its engine: the fused kernels need the weights. %s", graph, error)
         return False
-    return bool(fused_verdict(contents, backend, records).passed)
+    return bool(fused_verdict(contents, backend, records, graph).passed)
 
 
 def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys: Collection[str] = ()) -> Contents:

@@ -101,19 +101,21 @@ def _verify_together(contents: Contents, settled: list[tuple[Backend, dict[str, 
     memory = 1.5 * contents.gigabytes("llm")
     jobs = [Job(f"The pipeline's check with {b}", partial(settle_pipeline, contents, b, r), memory) for b, r in settled]
     fastest, records = settled[0]
-    reason = fused.why_not_fused(contents, fastest, records["talker"])
-    if fusing := not reason and all(record.passed for record in records.values()):
-        jobs.append(
-            Job("The fused kernels' check", partial(fused.fused_verdict, contents, fastest, records, True), memory)
-        )
-    results = run_jobs(jobs)
+    a_failure = None if all(record.passed for record in records.values()) else "A graph failed."
+    reasons = {graph: fused.why_not_fused(contents, fastest, records[graph]) or a_failure for graph in fused.WEIGHTS}
+    fusing = [graph for graph, reason in reasons.items() if not reason]
+    check = partial(fused.fused_verdict, contents, fastest, records, anew=True)
+    results = run_jobs(
+        jobs + [Job(f"The check of the fused {graph}", partial(check, graph), memory) for graph in fusing]
+    )
     for (backend, _), verdicts in zip(settled, results, strict=False):
         _add_verdicts(report, contents, backend, verdicts)
-    if fusing and results[-1].passed:
-        report.checks += results[-1].checks
-    elif fastest.builds_plans:
-        reason = f"The engine decodes: {results[-1].stepped_down[0]}." if fusing else reason or "A graph failed."
-        report.checks.append(Subject(fused.NAME, fused.BACKEND, "-").not_run("all", reason))
+    for graph, verdict in zip(fusing, results[len(jobs) :], strict=True):
+        report.checks += verdict.checks
+        reasons[graph] = None if verdict.passed else f"The engine runs: {verdict.stepped_down[0]}."
+    for graph, reason in reasons.items():
+        if reason and fastest.builds_plans:
+            report.checks.append(Subject(fused.fused_name(graph), fused.BACKEND, "-").not_run("all", reason))
 
 
 def _part_jobs(contents: Contents, backends: list[Backend], report: Report) -> list[Job]:

@@ -1,1 +1,1 @@
-"""The talker's decode step and its sampler as Triton kernels."""
+"""Triton kernels: the talker's decode step with its sampler, and the vocoder."""

@@ -1,0 +1,71 @@
+"""The vocoder's centred STFT and its inverse, in float32, for rows that end at different samples."""
+
+# Triton gives annotations in a kernel a meaning of its own.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["hops"])
+def analyse(
+    signal,
+    basis,
+    spectrum,
+    lengths,
+    hops,
+    PER_FRAME: tl.constexpr,
+    SIZE: tl.constexpr,
+    HOP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """(rows, hops * HOP) -> (rows, hops + 1, CHANNELS). Each row is reflected at its own end."""
+    row, step = tl.program_id(2).to(tl.int64), tl.program_id(0) * STEPS + tl.arange(0, STEPS)[:, None]
+    channel = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    last = tl.load(lengths + row) * PER_FRAME * HOP - 1
+    total = tl.zeros((STEPS, TILE), tl.float32)
+    for n in range(SIZE):
+        sample = tl.maximum(last - tl.abs(last - tl.abs(step * HOP + n - SIZE // 2)), 0)
+        total += tl.load(signal + row * hops * HOP + sample) * tl.load(basis + n * CHANNELS + channel)
+    tl.store(spectrum + (row * (hops + 1) + step) * CHANNELS + channel, total.to(tl.float16), step <= hops)
+
+
+@triton.jit(do_not_specialize=["hops"])
+def synthesise(
+    polar,
+    basis,
+    window_power,
+    audio,
+    lengths,
+    hops,
+    log_limit,
+    limit,
+    PER_FRAME: tl.constexpr,
+    SIZE: tl.constexpr,
+    HOP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Log magnitudes and phases (rows, hops + 1, CHANNELS) -> (rows, hops * HOP). TILE holds one hop."""
+    row, step = tl.program_id(1).to(tl.int64), tl.program_id(0) * STEPS + tl.arange(0, STEPS)[:, None]
+    within, bins = tl.arange(0, TILE)[None, :], SIZE // 2 + 1
+    last = tl.load(lengths + row) * PER_FRAME
+    total, power = tl.zeros((STEPS, TILE), tl.float32), tl.zeros((STEPS, TILE), tl.float32)
+    for overlap in range(SIZE // HOP):
+        frame, sample = step + SIZE // HOP // 2 - overlap, overlap * HOP + within
+        present, at = (frame >= 0) & (frame <= last), polar + (row * (hops + 1) + frame) * CHANNELS
+        power += tl.where(present, tl.load(window_power + sample, within < HOP, 0.0), 0.0)
+        for n in range(bins):
+            log_magnitude = tl.load(at + n, present, -float("inf"))
+            # No minimum or clamp, which may turn NaN into a limit: the runtime must find it.
+            magnitude = tl.exp(tl.where(log_magnitude > log_limit, log_limit, log_magnitude))
+            phase = tl.sin(tl.load(at + bins + n, present, 0.0))
+            total += magnitude * tl.cos(phase) * tl.load(basis + n * SIZE + sample, within < HOP, 0.0)
+            total += magnitude * tl.sin(phase) * tl.load(basis + (bins + n) * SIZE + sample, within < HOP, 0.0)
+    total /= tl.maximum(power, 1e-3)
+    total = tl.where(total > limit, limit, tl.where(total < -limit, -limit, total))
+    tl.store(audio + (row * hops + step) * HOP + within, total, (step < hops) & (within < HOP))

@@ -1,0 +1,70 @@
+"""Pack HiFT's decoder for the fused kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosyexport.engines.fused.vocoder_weights import CHANNEL_TILE, Block, Conv, Layer, Stage, VocoderWeights
+from cosyexport.exporters.vocoder import as_plain, fourier_bases
+from cosyexport.models.hift import MAX_MAGNITUDE, Decoder
+
+LAST_SLOPE = 0.01
+
+
+def pack_vocoder(decoder: Decoder) -> VocoderWeights:
+    dims, count = decoder.dims, len(decoder.dims.block_kernels)
+    analysis, synthesis, window = fourier_bases(dims)
+    stages = [
+        Stage(
+            Layer(_leaky(up, dims.leaky_slope, count if n else 1), _upsampling(up, dims.upsample_rates[n])),
+            _conv(decoder.source_downs[n]),
+            _block(decoder.source_resblocks[n]),
+            [_block(decoder.resblocks[n * count + block]) for block in range(count)],
+        )
+        for n, up in enumerate(decoder.ups)
+    ]
+    last = Layer(_leaky(decoder.conv_post, LAST_SLOPE, count), _conv(decoder.conv_post))
+    fourier = synthesis.float(), (window**2).float(), math.log(MAX_MAGNITUDE)
+    return VocoderWeights(_padded(analysis.T.float()), _conv(decoder.conv_pre), stages, last, *fourier)
+
+
+def _block(block: Any) -> Block:
+    branches = zip(block.activations1, block.convs1, block.activations2, block.convs2, strict=True)
+    return [Layer(_snake(branch[n].alpha), _conv(branch[n + 1])) for branch in branches for n in (0, 2)]
+
+
+def _snake(alpha: Tensor) -> Tensor:
+    return _padded(torch.stack([torch.ones_like(alpha), torch.ones_like(alpha), 1 / (alpha + 1e-9), alpha / math.pi]))
+
+
+def _leaky(before: Any, slope: float, summed: int) -> Tensor:
+    """Of the mean of `summed` blocks, given their sum."""
+    return _padded(torch.tensor([1 / summed, slope / summed, 0, 0])[:, None].expand(-1, before.in_channels))
+
+
+def _conv(conv: Any) -> Conv:
+    weight, (behind, _), stride, dilation = as_plain(conv)
+    taps = _padded(_padded(weight.permute(2, 0, 1)).mT)
+    return Conv(taps.half(), _padded(conv.bias), behind, dilation, stride)
+
+
+def _upsampling(conv: nn.Module, rate: int) -> Conv:
+    """On the steps before they are repeated or spaced out, where it has fewer taps and `rate` times the outputs."""
+    weight, (behind, _), *_ = as_plain(conv)
+    taps, back = _padded(_padded(weight.permute(2, 0, 1)).mT), -(-behind // rate)
+    phases = taps.new_zeros(back + (rate + len(taps) - 2 - behind) // rate + 1, taps.shape[1], rate, taps.shape[2])
+    for phase in range(rate):
+        for n, tap in enumerate(taps):
+            step, within = divmod(phase + n - behind, rate)
+            if within == 0 or not isinstance(conv, nn.ConvTranspose1d):
+                phases[back + step, :, phase] += tap
+    return Conv(phases.flatten(2).half(), _padded(conv.get_parameter("bias")).repeat(rate), back)
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    return F.pad(tensor, (0, -tensor.shape[-1] % CHANNEL_TILE)).contiguous()
