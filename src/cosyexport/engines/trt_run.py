@@ -10,21 +10,9 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import bind
+from cosyexport.engines.scratch import Scratch
 from cosyexport.engines.trt_build import failure, is_rtx, logger, tensorrt
 from cosyexport.profiles.spec import GraphSpec, Rung, Sizes
-
-
-class Scratch:
-    """Activation memory, shared by engines that run one after another on one stream."""
-
-    def __init__(self) -> None:
-        self._blocks: list[Tensor] = []  # outgrown ones stay: CUDA graphs hold their addresses
-
-    def reserve(self, size: int, device: torch.device) -> Tensor:
-        if not self._blocks or len(self._blocks[-1]) < size:
-            grown = max(size, 2 * len(self._blocks[-1]) if self._blocks else 2**26)
-            self._blocks.append(torch.empty(grown, dtype=torch.uint8, device=device))
-        return self._blocks[-1]
 
 
 class TrtRunner:

@@ -7,7 +7,8 @@ from functools import partial
 
 from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.engines.runner import Runner
-from cosyexport.engines.trt_run import Scratch, TrtRunner
+from cosyexport.engines.scratch import Scratch
+from cosyexport.engines.trt_run import TrtRunner
 from cosyexport.models.as_graphs import FUNCTIONS
 from cosyexport.models.reference import Reference
 from cosyexport.pipeline.contents import Contents

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -134,6 +135,10 @@ class GraphSpec:
             for profile in self.profiles
             for sizes in itertools.product(*(self._steps(profile, axis) for axis in profile.ranges))
         ]
+
+    def largest_first(self) -> list[dict[str, int]]:
+        """The padded shapes, in an order in which each fits in the memory of those before it."""
+        return sorted(self.padded_shapes(), key=lambda sizes: (-math.prod(sizes.values()), sizes["rows"]))
 
     def _steps(self, profile: Profile, axis: str) -> list[int]:
         span = profile.ranges[axis]

@@ -61,7 +61,7 @@ class FlowSolver:
     def warm_up(self, longest: int, most: int) -> None:
         """Record each shape of up to `longest` frames a row and `most` in all."""
         silent = FlowStream(Voice(speaker=np.ones(self._dims.speaker_size)))
-        for sizes in self._estimator.spec.padded_shapes():
+        for sizes in self._estimator.spec.largest_first():
             requests, tokens = sizes["rows"] // 2, sizes["frames"] // self._dims.frames_per_token
             if sizes["frames"] <= longest and requests * sizes["frames"] <= most:
                 self([(silent, Window(0, 0, tokens, tokens, [0] * tokens, streaming=True, last=True))] * requests, 1)

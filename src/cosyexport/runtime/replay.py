@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.engines.scratch import Scratch
+
 MAX_RECORDINGS = 256
 
 # Held by whatever loads kernels or waits for the whole device, which would spoil a capture on another thread.
@@ -33,6 +35,7 @@ class Replayer:
         self._enabled = enabled
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
+        self._slots = Scratch()
 
     def __call__(self, name: Hashable, work: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         """`work(*inputs)`. What it does must depend only on `name` and the inputs' shapes.
@@ -54,8 +57,7 @@ class Replayer:
         return recording.outputs
 
     def _record(self, key: Hashable, work: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]) -> None:
-        slots = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
-        graph = torch.cuda.CUDAGraph()
+        slots, graph = self._slots.like(inputs), torch.cuda.CUDAGraph()
         with _no_garbage_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -76,7 +76,7 @@ class Vocoder:
 
     def warm_up(self, longest: int, most: int) -> None:
         """Record each shape of up to `longest` frames a row and `most` in all."""
-        for sizes in self._decoder.spec.padded_shapes():
+        for sizes in self._decoder.spec.largest_first():
             if sizes["frames"] <= longest and sizes["rows"] * sizes["frames"] <= most:
                 mel = torch.zeros(self._bins, sizes["frames"], device=self._device)
                 self([VocoderStream(mel=mel, ended=True) for _ in range(sizes["rows"])])

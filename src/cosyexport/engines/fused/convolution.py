@@ -39,7 +39,7 @@ def activate(x, table, activated, steps, channels, STEPS: tl.constexpr, CHANNELS
 _VARYING = "per_frame extra in_steps out_steps taps behind dilation stride has_residual has_sum adds_up activates"
 
 
-@triton.jit(do_not_specialize=_VARYING.split())
+@triton.jit(do_not_specialize=_VARYING.split(), do_not_specialize_on_alignment=["lengths"])
 def convolve(
     x,
     weight,
@@ -76,13 +76,13 @@ def convolve(
     if first * stride - behind < end:
         step, tile = first + tl.arange(0, STEPS)[:, None], tl.arange(0, CHANNELS)
         channel = tl.program_id(1) * CHANNELS + tile
-        x += row * in_steps * inputs
-        weight += tile[:, None] * outputs + channel[None, :]
+        signal, matrix = x + row * in_steps * inputs, weight + (tile[:, None] * outputs + channel[None, :])
         y, tiles = tl.zeros((STEPS, CHANNELS), tl.float32), inputs // CHANNELS
         for n in range(taps * tiles):
             read = step * stride + (n // tiles * dilation - behind)
-            values = tl.load(x + read * inputs + n % tiles * CHANNELS + tile[None, :], (read >= 0) & (read < end), 0.0)
-            y = tl.dot(values, tl.load(weight + n * CHANNELS * outputs), y)
+            place = read * inputs + n % tiles * CHANNELS + tile[None, :]
+            values = tl.load(signal + place, (read >= 0) & (read < end), 0.0)
+            y = tl.dot(values, tl.load(matrix + n * CHANNELS * outputs), y)
         y += tl.load(bias + channel)[None, :]
         at, inside = row * row_size + (step * outputs + channel[None, :]), step < out_steps
         if has_residual:

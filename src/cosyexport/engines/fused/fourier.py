@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["hops"])
+@triton.jit(do_not_specialize=["hops"], do_not_specialize_on_alignment=["lengths"])
 def analyse(
     signal,
     basis,
@@ -33,7 +33,7 @@ def analyse(
     tl.store(spectrum + (row * (hops + 1) + step) * CHANNELS + channel, total.to(tl.float16), step <= hops)
 
 
-@triton.jit(do_not_specialize=["hops"])
+@triton.jit(do_not_specialize=["hops"], do_not_specialize_on_alignment=["lengths"])
 def synthesise(
     polar,
     basis,

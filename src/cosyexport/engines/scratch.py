@@ -1,0 +1,36 @@
+"""Device memory that is shared by work which runs in turn on one stream."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cosyexport.engines.runner import GPU_ALIGNMENT
+
+SMALLEST_BLOCK = 2**25
+
+
+class Scratch:
+    """It wastes least if the largest request comes first."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Tensor] = []  # outgrown ones stay: CUDA graphs hold their addresses
+
+    def reserve(self, size: int, device: torch.device) -> Tensor:
+        if not self._blocks or len(self._blocks[-1]) < size:
+            grown = max(size + size // 8, 2 * len(self._blocks[-1]) if self._blocks else SMALLEST_BLOCK)
+            self._blocks.append(torch.empty(grown, dtype=torch.uint8, device=device))
+        return self._blocks[-1]
+
+    def like(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Contiguous tensors of these shapes and types, side by side."""
+        if not tensors:
+            return ()
+        *starts, size = itertools.accumulate((t.nbytes + -t.nbytes % GPU_ALIGNMENT for t in tensors), initial=0)
+        block = self.reserve(size, tensors[0].device)
+        return tuple(
+            block[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(starts, tensors, strict=True)
+        )
