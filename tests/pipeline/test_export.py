@@ -2,6 +2,8 @@
 
 import errno
 import json
+import os
+import shlex
 import shutil
 import signal
 import sys
@@ -145,6 +147,19 @@ def test_jobs_in_processes_give_their_results_in_order(two_workers, fp32_bundle)
         Job("second", partial(abs, -3)),
     ]
     assert run_jobs(jobs) == [job.call() for job in jobs]
+
+
+@pytest.mark.parametrize("workers", ["1", "3"])
+def test_a_job_gets_the_results_of_those_it_needs(monkeypatch, workers):
+    monkeypatch.setenv("COSYEXPORT_JOBS", workers)
+    base, exponent = Job("base", partial(abs, -2)), Job("exponent", partial(abs, -5))
+    assert run_jobs([exponent, base, Job("power", pow, needs=[base, exponent])]) == [5, 2, 32]
+
+
+def test_jobs_that_would_not_fit_the_machine_together_take_turns(two_workers, monkeypatch, tmp_path):
+    monkeypatch.setattr("cosyexport.pipeline.jobs.MEMORY_SHARE", 1e-3)
+    slow = Job("slow", partial(os.system, f"sleep 2; touch {shlex.quote(str(tmp_path / 'done'))}"))
+    assert run_jobs([slow, Job("look", (tmp_path / "done").exists)]) == [0, True]
 
 
 @pytest.mark.parametrize(

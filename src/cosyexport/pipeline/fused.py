@@ -80,6 +80,18 @@ def why_not_fused(contents: Contents, backend: Backend, engine: Record) -> str |
     return None
 
 
+def check_fused(contents: Contents, backend: Backend, graph: str, *engines: Record) -> list[Check]:
+    """For the report: the kernels' checks, or why the engine runs in their place."""
+    records = {record.graph: record for record in engines}
+    reason = why_not_fused(contents, backend, records[graph])
+    if not reason and all(record.passed for record in engines):
+        verdict = fused_verdict(contents, backend, records, graph, anew=True)
+        if verdict.passed:
+            return verdict.checks
+        reason = f"The engine runs: {verdict.stepped_down[0]}."
+    return [Subject(fused_name(graph), BACKEND, "-").not_run("all", reason or "A graph failed.")]
+
+
 def fused_verdict(
     contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str, anew: bool = False
 ) -> Record:

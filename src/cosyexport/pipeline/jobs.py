@@ -11,8 +11,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,20 @@ from cosyexport.progress import log, show_progress
 
 MIN_CORES = 4  # with fewer, starting the processes costs more than it gains
 MEMORY_GB = 14.0
+MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     name: str
-    call: Callable[[], Any]  # it and its result must pickle
+    call: Callable[..., Any]  # it and its result must pickle
     gigabytes: float = 0.0  # of memory, roughly
+    needs: Sequence[Job] = ()  # earlier jobs, whose results are its arguments
+
+    def given(self, results: Mapping[Job, Any]) -> Callable[[], Any]:
+        return partial(self.call, *(results[job] for job in self.needs))
 
 
 def usable_cores() -> int:
@@ -45,36 +51,50 @@ def _workers() -> int:
     return int(given) if given else usable_cores() * 3 // 4 if usable_cores() >= MIN_CORES else 1
 
 
+def _memory_budget() -> float:
+    """In GB. Less on a machine that has less."""
+    try:
+        return min(MEMORY_GB, MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9)
+    except (AttributeError, ValueError, OSError):
+        return MEMORY_GB
+
+
 def run_jobs(jobs: Sequence[Job]) -> list[Any]:
     """The results, in order. Put long jobs first."""
-    workers = min(_workers(), len(jobs))
+    workers, results = min(_workers(), len(jobs)), dict[Job, Any]()
     if workers <= 1:
-        return [job.call() for job in jobs]
-    waiting, running, results = list(enumerate(jobs)), list[_Child](), {}
+        for job in jobs:
+            results[job] = job.given(results)()
+    else:
+        _side_by_side(jobs, workers, results)
+    return [results[job] for job in jobs]
+
+
+def _side_by_side(jobs: Sequence[Job], workers: int, results: dict[Job, Any]) -> None:
+    waiting, running, budget = list(jobs), list[_Child](), _memory_budget()
     with tempfile.TemporaryDirectory(prefix="cosyexport-") as folder:
         try:
             while waiting or running:
-                for number, job in list(waiting):
+                for job in [job for job in waiting if all(needed in results for needed in job.needs)]:
                     memory = sum(PROCESS_GB + other.gigabytes for other in (job, *(child.job for child in running)))
-                    if not running or (len(running) < workers and memory <= MEMORY_GB):
-                        running.append(_Child(number, job, Path(folder)))
-                        waiting.remove((number, job))
+                    if not running or (len(running) < workers and memory <= budget):
+                        running.append(_Child(job, job.given(results), Path(folder, str(jobs.index(job)))))
+                        waiting.remove(job)
                 time.sleep(0.1)
                 for child in [child for child in running if child.process.poll() is not None]:
-                    results[child.number] = child.result()
+                    results[child.job] = child.result()
                     running.remove(child)
         finally:
             for child in running:
                 child.stop()
-    return [results[number] for number in range(len(jobs))]
 
 
 class _Child:
     """Started as a module, not by `multiprocessing`, which would run the user's main script again."""
 
-    def __init__(self, number: int, job: Job, folder: Path) -> None:
-        self.number, self.job, self._file = number, job, folder / str(number)
-        self._file.write_bytes(pickle.dumps(job.call))
+    def __init__(self, job: Job, call: Callable[[], Any], file: Path) -> None:
+        self.job, self._file = job, file
+        self._file.write_bytes(pickle.dumps(call))
         command = [sys.executable, "-P", "-m", __name__, str(self._file), str(log.getEffectiveLevel())]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stderr__, env=environment)

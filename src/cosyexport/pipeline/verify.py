@@ -77,15 +77,19 @@ def _verify(contents: Contents, target: Target) -> Report:
     backends, report = target.backends(), Report()
     contents.bundle.check([name for name in contents.bundle.listed() if not name.startswith("reports/")])
     names = list(contents.specs) if "runtime" in contents.options.parts else []
-    graphs = [job for backend in backends for job in graph_jobs(contents, backend, names, verify=True)]
-    results = run_jobs(graphs + _part_jobs(contents, backends, report))
-    if names:
-        records = [dict(zip(names, results[n * len(names) :], strict=False)) for n in range(len(backends))]
-        _verify_together(contents, list(zip(backends, records, strict=True)), report)
+    graphs = [(backend, graph_jobs(contents, backend, names, verify=True)) for backend in backends if names]
+    wholes = [_pipeline_job(contents, *settling) for settling in graphs]
+    fusing = _fused_jobs(contents, *graphs[0]) if names and backends[0].builds_plans else []
+    parts = _part_jobs(contents, backends, report)
+    jobs = [*(job for _, some in graphs for job in some), *wholes, *fusing, *parts]
+    results = dict(zip(jobs, run_jobs(jobs), strict=True))
     contents.reload()
+    for backend, job in zip(backends, wholes, strict=False):
+        _add_verdicts(report, contents, backend, results[job])
     report.notes += estimator_notes(contents)
+    report.checks += [check for job in fusing for check in results[job]]
     report.checks += _tensorrt_not_run(contents, target, backends, names)
-    report.checks += [check for checks in results[len(graphs) :] for check in checks] + _check_trtllm(contents, target)
+    report.checks += [check for job in parts for check in results[job]] + _check_trtllm(contents, target)
     report.checks = _required(report.checks, target.require)
     report.backends = [{"name": b.name, "library": b.library, "device": b.device_name} for b in backends]
     if all(backend.device == CPU for backend in backends):
@@ -96,26 +100,18 @@ def _verify(contents: Contents, target: Target) -> Report:
     return report
 
 
-def _verify_together(contents: Contents, settled: list[tuple[Backend, dict[str, Record]]], report: Report) -> None:
-    """The whole pipeline on each back end, and on the fastest one the fused kernels."""
-    memory = 1.5 * contents.gigabytes("llm")
-    jobs = [Job(f"The pipeline's check with {b}", partial(settle_pipeline, contents, b, r), memory) for b, r in settled]
-    fastest, records = settled[0]
-    a_failure = None if all(record.passed for record in records.values()) else "A graph failed."
-    reasons = {graph: fused.why_not_fused(contents, fastest, records[graph]) or a_failure for graph in fused.WEIGHTS}
-    fusing = [graph for graph, reason in reasons.items() if not reason]
-    check = partial(fused.fused_verdict, contents, fastest, records, anew=True)
-    results = run_jobs(
-        jobs + [Job(f"The check of the fused {graph}", partial(check, graph), memory) for graph in fusing]
-    )
-    for (backend, _), verdicts in zip(settled, results, strict=False):
-        _add_verdicts(report, contents, backend, verdicts)
-    for graph, verdict in zip(fusing, results[len(jobs) :], strict=True):
-        report.checks += verdict.checks
-        reasons[graph] = None if verdict.passed else f"The engine runs: {verdict.stepped_down[0]}."
-    for graph, reason in reasons.items():
-        if reason and fastest.builds_plans:
-            report.checks.append(Subject(fused.fused_name(graph), fused.BACKEND, "-").not_run("all", reason))
+def _pipeline_job(contents: Contents, backend: Backend, graphs: list[Job]) -> Job:
+    check = partial(_check_pipeline, contents, backend)
+    return Job(f"The pipeline's check with {backend}", check, 1.5 * contents.gigabytes("llm"), graphs)
+
+
+def _check_pipeline(contents: Contents, backend: Backend, *records: Record) -> Verdicts:
+    return settle_pipeline(contents, backend, {record.graph: record for record in records})
+
+
+def _fused_jobs(contents: Contents, backend: Backend, graphs: list[Job]) -> list[Job]:
+    check, memory = partial(fused.check_fused, contents, backend), 1.5 * contents.gigabytes("llm")
+    return [Job(f"The check of the fused {name}", partial(check, name), memory, graphs) for name in fused.WEIGHTS]
 
 
 def _part_jobs(contents: Contents, backends: list[Backend], report: Report) -> list[Job]:

@@ -55,7 +55,8 @@ def check_pipeline(
         subject = Subject(SCENES, backend, runner.rung.name)
         limit = graph_tolerance(runner, cases, tf32, "waveform" if runner.spec.quantity == "audio" else None)
         # The second time round, a GPU replays what it recorded the first time.
-        batches = {"alone": [scenes[:1]] * 2, f"{len(crowd)} at once": [crowd] * (2 if rows > 1 else 1)}
+        times = 2 if runner.capturable else 1
+        batches = {"alone": [scenes[:1]] * times, f"{len(crowd)} at once": [crowd] * times}
         for case, rounds in (
             {"each scene": [[scene] for scene in scenes]}.items() if output == "spectrum" else batches.items()
         ):
@@ -80,6 +81,7 @@ class _Stages:
     def __init__(self, engine: Engine, vocoder: Runner) -> None:
         self._engine, self._vocoder, self._admission = engine, vocoder, Admission(2**31)
         self.audio: dict[str, np.ndarray] = {}
+        self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve a scene again
 
     def logits(self, scene: Sample) -> float:
         ids, tokens = scene.tensors["ids"].tolist(), scene.tensors["tokens"].tolist()
@@ -87,7 +89,8 @@ class _Stages:
         return relative_error(forced_logits(self._engine, prompt, tokens), scene.tensors["logits"])
 
     def mel(self, scene: Sample) -> float:
-        return relative_error(self._solve(scene, streaming=False), scene.tensors["mel"])
+        self._mels.setdefault(id(scene), mel := self._solve(scene, streaming=False))
+        return relative_error(mel, scene.tensors["mel"])
 
     def mel_streaming(self, scene: Sample) -> float:
         return relative_error(self._solve(scene, streaming=True), scene.tensors["mel_streaming"])
@@ -104,7 +107,7 @@ class _Stages:
 
         An error of 1e-3 in the mel shifts the phase, and that alone moves the spectrum by more than any fault would.
         """
-        mel = self._solve(scene, streaming=False)
+        mel = self._mels[id(scene)] if id(scene) in self._mels else self._solve(scene, streaming=False)
         inputs = {"mel": mel[None], "source": scene.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
         audio = self._vocoder(inputs)["audio"][0].cpu()
         self.audio[scene.label] = audio.numpy()
