@@ -1,0 +1,88 @@
+"""Publishing, pulling, the gate and `eval` on TensorRT, which CI cannot run.
+
+Name a small fp16 bundle of the demo in COSYEXPORT_TEST_GPU_SMALL_BUNDLE. COSYEXPORT_TEST_ASR may name a Whisper folder.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from faulty import change_graph, copy_of, scale_weight_before
+from hub_server import local_hub
+from user_commands import run
+
+from cosyexport.engines.backends import available_backends
+from cosyexport.pipeline.contents import Contents
+from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
+
+BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_SMALL_BUNDLE")
+SAY = "Hello from far away.", "--seed", 4, "--max-tokens", 20
+
+pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with local_hub(tmp_path / "home") as server:
+        yield server
+
+
+def plans(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).glob("engines/*/*.plan")}
+
+
+def test_published_engines_are_pulled_and_speak_the_same_audio(hub):
+    run("publish", BUNDLE, "org/voice", "--license", "mit", "--base-model", "org/base")
+    assert torch.cuda.get_device_name() in hub.repos["org/voice"].files["README.md"].decode()
+    run("pull", "org/voice", "-o", "pulled")
+    assert plans("pulled") == plans(BUNDLE) != {}
+    for bundle, audio in ("pulled", "pulled.wav"), (BUNDLE, "exported.wav"):
+        assert "vocoder-fused" in run("speak", bundle, *SAY, "-o", audio).stderr
+    assert Path("pulled.wav").read_bytes() == Path("exported.wav").read_bytes()
+
+
+@pytest.mark.parametrize("over_a_bundle", [False, True])
+def test_pull_builds_and_verifies_engines_where_none_fits(hub, tmp_path, over_a_bundle):
+    key = available_backends("tensorrt")[0].key
+    theirs = copy_of(BUNDLE, tmp_path / "theirs").bundle
+    theirs.remove(theirs.listed(f"engines/{key}"))
+    hub.add_repo("org/voice", theirs.root)
+    if over_a_bundle:
+        shutil.copytree(theirs.root, "pulled")
+    assert "passed parity with TensorRT" in run("pull", "org/voice", "-o", "pulled").stderr
+    assert plans("pulled").keys() == plans(BUNDLE).keys()
+    assert Contents.open("pulled").bundle.read_json(f"engines/{key}/pipeline.json")["passed"]
+    assert "Verifying" not in run("speak", "pulled", *SAY, "--backend", "tensorrt", "-o", "pulled.wav").stderr
+
+
+def test_a_failing_plan_is_explained_and_replayed_by_polygraphy(tmp_path):
+    broken, sound = (copy_of(BUNDLE, tmp_path / name) for name in ("broken", "sound"))
+    faults = {"talker": "blocks.0", "flow": "blocks.1", "vocoder": "stages.1"}
+    for graph, block in faults.items():
+        change_graph(broken, graph, scale_weight_before(block, 1.5))
+    run("verify", broken.bundle.root, "--backend", "tensorrt", "--require", "tensorrt", "--explain", status=1)
+    report = json.loads((broken.bundle.root / "reports/parity.json").read_bytes())
+    assert {found["graph"]: found["block"] for found in report["explanations"]} == faults
+    replays = {check["graph"]: check["replay"] for check in report["checks"] if check["replay"]}
+    assert replays.keys() == faults.keys()
+    shutil.copytree(broken.bundle.root / "reports/failures", sound.bundle.root / "reports/failures")
+    for command in replays.values():
+        for contents, passed in (broken, b"Passed: 0/1"), (sound, b"Passed: 1/1"):
+            result = subprocess.run(command, shell=True, cwd=contents.bundle.root, capture_output=True)
+            assert passed in result.stdout + result.stderr, (result.stdout + result.stderr).decode()
+            assert result.returncode == (contents is broken)
+
+
+def test_eval_hears_real_speech_and_not_the_demos_noise(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("meta.lst").write_text(f"rain|{TRANSCRIPT}|{RECORDING}|{TRANSCRIPT}|{RECORDING}\n", encoding="utf-8")
+    command = "eval", BUNDLE, "meta.lst", "--asr", os.environ.get("COSYEXPORT_TEST_ASR", "openai/whisper-tiny")
+    assert "WER 0.00%" in run(*command, "--ground-truth", "-o", "truth").stdout
+    run(*command, "--max-error", 50, status=1)
+    (row,) = json.loads(Path("eval/result.json").read_bytes())["rows"]
+    assert row["error_percent"] > 50
