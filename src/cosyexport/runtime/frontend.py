@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,7 +73,8 @@ class Frontend:
         self._dims = dims
         self._encoders = PromptEncoders(folder, cuda_device)
         self._named = find_named_voices(folder / VOICES)
-        self._cache: OrderedDict[tuple[bytes, int], _CacheEntry] = OrderedDict()
+        self._recordings: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
+        self._files: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
         self._cache_lock = threading.Lock()
 
     @property
@@ -119,7 +121,14 @@ class Frontend:
                 raise CosyExportError(self._unknown_voice(os.fspath(source)))
             if _is_saved_voice(Path(source)):
                 return Voice.load(source)
-        return self._cached(*read_audio(source))
+        if isinstance(source, bytes):  # a server's clients send the same file again and again, and decoding takes time
+            return self._cached(self._files, hashlib.sha256(source).digest(), lambda: self._of_recording(source))
+        return self._of_recording(source)
+
+    def _of_recording(self, source: AudioSource) -> Voice:
+        wave, rate = read_audio(source)
+        key = hashlib.sha256(wave.numpy().data).digest(), rate
+        return self._cached(self._recordings, key, lambda: self._encode(wave, rate))
 
     def _unknown_voice(self, name: str) -> str:
         names = self.voice_names
@@ -129,15 +138,14 @@ class Frontend:
         )
         return f"{name!r:.300} is neither a file nor a named voice. Give a recording or a saved voice{known}."
 
-    def _cached(self, wave: Tensor, rate: int) -> Voice:
-        key = hashlib.sha256(wave.numpy().data).digest(), rate
+    def _cached(self, cache: OrderedDict[Hashable, _CacheEntry], key: Hashable, make: Callable[[], Voice]) -> Voice:
         with self._cache_lock:
-            entry = self._cache.setdefault(key, _CacheEntry())
-            self._cache.move_to_end(key)
-            if len(self._cache) > CACHED_VOICES:
-                self._cache.popitem(last=False)
+            entry = cache.setdefault(key, _CacheEntry())
+            cache.move_to_end(key)
+            if len(cache) > CACHED_VOICES:
+                cache.popitem(last=False)
         with entry.encoding:  # callers with the same recording wait for the first
-            entry.voice = entry.voice or self._encode(wave, rate)
+            entry.voice = entry.voice or make()
             return entry.voice
 
     def _encode(self, wave: Tensor, rate: int) -> Voice:
