@@ -16,7 +16,7 @@ from cosyexport.files import disk_errors, sha256_of
 from cosyexport.models.peaks import Peaks
 from cosyexport.pipeline.contents import Contents
 from cosyexport.pipeline.jobs import Job
-from cosyexport.pipeline.ladder import own_stream
+from cosyexport.pipeline.ladder import own_stream, scores_gigabytes
 from cosyexport.profiles.estimator import EstimatorFile, estimator_files, estimator_spec
 from cosyexport.profiles.spec import Rung
 from cosyexport.progress import log, step
@@ -70,7 +70,8 @@ def verify_jobs(contents: Contents, backends: list[Backend]) -> list[Job]:
         Job(
             f"The job for {file.label}",
             partial(settle_estimator, contents, file, backends),
-            _gigabytes(contents, file.precision),
+            _gigabytes(contents, file.precision)
+            + scores_gigabytes(contents, estimator_spec(contents.dims, file), backends),
         )
         for file in estimator_files(contents.options.precision)
     ]

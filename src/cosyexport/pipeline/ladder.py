@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from cosyexport.engines.backends import Backend
+from cosyexport.engines.backends import CPU, Backend
 from cosyexport.engines.runner import EngineError, memory_errors
 from cosyexport.engines.trt_run import TrtRunner
 from cosyexport.errors import ParityError
@@ -21,7 +21,7 @@ from cosyexport.pipeline.failures import save_failure
 from cosyexport.pipeline.jobs import Job, run_jobs
 from cosyexport.pipeline.plans import Record, Slot, read_record
 from cosyexport.pipeline.runners import bundle_engine
-from cosyexport.profiles.spec import Rung
+from cosyexport.profiles.spec import GraphSpec, Rung
 from cosyexport.progress import log, step
 from cosyexport.validators.cases import SCENES
 from cosyexport.validators.checks import Check, Subject
@@ -30,6 +30,7 @@ from cosyexport.validators.report import describe, worst_of
 from cosyexport.validators.whole import BLAMED, check_pipeline
 
 NETWORK_FILES = {"talker": "llm", "flow": "flow"}  # the graphs that take much memory, and their weights
+COMPILING_CONVOLUTIONS_GB = 6.0  # what TensorRT-RTX takes for the vocoder's shapes, whatever its size
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,21 @@ class Verdicts:
                 )
 
 
+def scores_gigabytes(contents: Contents, spec: GraphSpec, backends: Sequence[Backend]) -> float:
+    """A CPU holds an estimator's attention scores in float32, before and after the softmax."""
+    if spec.network != "flow.estimator" or all(backend.device != CPU for backend in backends):
+        return 0.0
+    largest = (profile.corners()[-1] for profile in spec.profiles)
+    scores = max(spec.inputs[0].sized(sizes)[0] * sizes["frames"] ** 2 for sizes in largest)
+    return 2 * 4 * contents.dims.flow.estimator.heads * scores / 1e9
+
+
 def graph_jobs(contents: Contents, backend: Backend, names: Sequence[str], verify: bool) -> list[Job]:
     def gigabytes(name: str) -> float:
-        return 1.5 * contents.gigabytes(NETWORK_FILES[name]) if name in NETWORK_FILES else 0.5
+        if name == "vocoder" and backend.specializes:
+            return COMPILING_CONVOLUTIONS_GB
+        weights = 1.5 * contents.gigabytes(NETWORK_FILES[name]) if name in NETWORK_FILES else 0.5
+        return weights + scores_gigabytes(contents, contents.specs[name], [backend])
 
     settle = partial(settle_graph, contents, backend, verify=verify)
     return [Job(f"The job for the {name} graph", partial(settle, name), gigabytes(name)) for name in names]
