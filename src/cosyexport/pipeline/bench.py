@@ -148,7 +148,7 @@ def _time_bundle(bench: Bench, contents: Contents, backend: Backend) -> dict[str
         loads = [
             measure_load(getattr(workload, mode), mode, count, bench.rounds) for mode, count in bar(plans, "Loads")
         ]
-        memory = _memory_gb(backend.device)  # nothing is given back while it runs, so this is the peak
+        memory = _memory_gb(backend.device)
         with step("Timing each stage"):
             stages = workload.stages(bench.rounds)
         numbers = iter(range(1, 2**31))
@@ -185,11 +185,14 @@ def _time_reference(contents: Contents, backend: Backend, rounds: int) -> dict[s
 
 
 def _memory_gb(device: torch.device) -> dict[str, float | None]:
-    """All that is in use on the GPU, by any process, and this process's peak on the host."""
-    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
+    """This process's peak on the host. On the GPU, all that any process has in use, with PyTorch's part at its peak."""
+    gpu = None
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        gpu = (total - free - torch.cuda.memory_reserved(device) + torch.cuda.max_memory_reserved(device)) / 1e9
     unit = 1 if platform.system() == "Darwin" else 1024
     return {
-        "gpu": (total - free) / 1e9 or None,
+        "gpu": gpu,
         "host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9,
     }
 

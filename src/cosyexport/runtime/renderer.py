@@ -16,7 +16,7 @@ from cosyexport.checkpoint.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.flow import FlowSolver, FlowStream
-from cosyexport.runtime.replay import Replayer, joined, upload
+from cosyexport.runtime.replay import Replayer, joined, release_cached_memory, upload
 from cosyexport.runtime.vocoder import Vocoder, VocoderStream
 from cosyexport.runtime.windows import Window
 from cosyexport.runtime.worker import Worker, request_error
@@ -66,6 +66,7 @@ class Renderer(Worker[Render]):
     def warm_up(self) -> None:
         for stage in (self._flow, self.vocoder):
             stage.warm_up(WARM_FRAMES, BATCH_FRAMES * 3 // 2)  # a batch within the limit may be padded beyond it
+            release_cached_memory()
 
     def advance(self) -> None:
         self.jobs = sorted((job for job in self.jobs if not job.result.done()), key=lambda job: job.due)

@@ -81,10 +81,20 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def release_cached_memory() -> None:
+    """PyTorch keeps what the run before each recording took, although no replay needs it."""
+    with NO_CAPTURE:
+        torch.cuda.empty_cache()
+
+
 def upload(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host values as a tensor on `device`, without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=dtype, pin_memory=True)
+    np.copyto(pinned.numpy(), tensor.numpy())  # PyTorch's copy would wake its threads, which takes longer
+    return pinned.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> np.ndarray:

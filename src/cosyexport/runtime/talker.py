@@ -6,6 +6,7 @@ from collections import deque
 
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.lane import Lane, Step, TalkerEngine
+from cosyexport.runtime.replay import release_cached_memory
 from cosyexport.runtime.sampling import NOT_FINITE, Stops
 from cosyexport.runtime.turns import Memory, Turn
 from cosyexport.runtime.worker import Worker, request_error
@@ -46,6 +47,7 @@ class TalkerWorker(Worker[Turn]):
             self.submit(*turns)
             for turn in turns:
                 turn.read(turn.max_tokens + 1)
+            release_cached_memory()
 
     def abandon(self, error: Exception) -> None:
         for lane in self._lanes.values():
