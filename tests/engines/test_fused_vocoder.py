@@ -16,7 +16,7 @@ from cosyexport.profiles.spec import Limits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 3e-3  # relative L2 of each row; parity allows fp16 audio 1e-2
-QUICK = (Tiling(512, 4, 1),) * 2 if DEVICE.type == "cpu" else TILINGS  # the interpreter takes its time for each program
+QUICK = [Tiling(512, 64, 4, 1)] if DEVICE.type == "cpu" else TILINGS  # the interpreter takes its time for each program
 ODD = {
     "width": 136,
     "upsample_rates": (7, 2),
@@ -77,7 +77,7 @@ def test_the_stand_ins_match_the_reference(checkpoint):
 
 def test_odd_sizes_and_rows_of_unequal_length(checkpoint, monkeypatch):
     monkeypatch.setattr("cosyexport.engines.fused.vocoder.FRAMES_AT_ONCE", 22)
-    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FULL_GRID", 1)
+    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FULL_GRID", 2)
     decoder = odd_decoder(checkpoint.dims)
     inputs = case(decoder, [11, 1, 6], 11)
     assert_close(decoder, inputs, fused(checkpoint.dims, decoder, TILINGS)(inputs)["audio"])

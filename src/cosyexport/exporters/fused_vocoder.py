@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -24,7 +25,7 @@ def pack_vocoder(decoder: Decoder) -> VocoderWeights:
             Layer(_leaky(up, dims.leaky_slope, count if n else 1), _upsampling(up, dims.upsample_rates[n])),
             _conv(decoder.source_downs[n]),
             _block(decoder.source_resblocks[n]),
-            [_block(decoder.resblocks[n * count + block]) for block in range(count)],
+            _side_by_side([_block(decoder.resblocks[n * count + block]) for block in range(count)]),
         )
         for n, up in enumerate(decoder.ups)
     ]
@@ -38,19 +39,37 @@ def _block(block: Any) -> Block:
     return [Layer(_snake(branch[n].alpha), _conv(branch[n + 1])) for branch in branches for n in (0, 2)]
 
 
+def _side_by_side(blocks: list[Block]) -> Block:
+    """The widest kernels come first, so that they start first. A short block is filled with layers that add zero."""
+    activation, conv = blocks[0][0]
+    idle = Layer(torch.zeros_like(activation), _alone(torch.zeros_like(conv.weight[:1]), 0 * conv.bias[0], 0))
+    layers = []
+    for some in itertools.zip_longest(*sorted(blocks, key=lambda block: -len(block[0].conv.weight)), fillvalue=idle):
+        weight, bias, reach = (torch.cat([layer.conv[part] for layer in some]) for part in range(3))  # type: ignore[misc]
+        reach[:, 0] = reach[:, 1].cumsum(dim=0) - reach[:, 1]
+        layers.append(Layer(torch.cat([layer.activation for layer in some]), Conv(weight, bias, reach)))
+    return layers
+
+
 def _snake(alpha: Tensor) -> Tensor:
-    return _padded(torch.stack([torch.ones_like(alpha), torch.ones_like(alpha), 1 / (alpha + 1e-9), alpha / math.pi]))
+    return _padded(torch.stack([torch.ones_like(alpha), torch.ones_like(alpha), 1 / (alpha + 1e-9), alpha / math.pi]))[
+        None
+    ]
 
 
 def _leaky(before: Any, slope: float, summed: int) -> Tensor:
     """Of the mean of `summed` blocks, given their sum."""
-    return _padded(torch.tensor([1 / summed, slope / summed, 0, 0])[:, None].expand(-1, before.in_channels))
+    return _padded(torch.tensor([1 / summed, slope / summed, 0, 0])[:, None].expand(-1, before.in_channels))[None]
 
 
 def _conv(conv: Any) -> Conv:
     weight, (behind, _), stride, dilation = as_plain(conv)
     taps = _padded(_padded(weight.permute(2, 0, 1)).mT)
-    return Conv(taps.half(), _padded(conv.bias), behind, dilation, stride)
+    return _alone(taps, _padded(conv.bias), behind, dilation, stride)
+
+
+def _alone(taps: Tensor, bias: Tensor, behind: int, dilation: int = 1, stride: int = 1) -> Conv:
+    return Conv(taps.half(), bias[None], torch.tensor([[0, len(taps), behind, dilation]], dtype=torch.int32), stride)
 
 
 def _upsampling(conv: nn.Module, rate: int) -> Conv:
@@ -63,7 +82,7 @@ def _upsampling(conv: nn.Module, rate: int) -> Conv:
             step, within = divmod(phase + n - behind, rate)
             if within == 0 or not isinstance(conv, nn.ConvTranspose1d):
                 phases[back + step, :, phase] += tap
-    return Conv(phases.flatten(2).half(), _padded(conv.get_parameter("bias")).repeat(rate), back)
+    return _alone(phases.flatten(2), _padded(conv.get_parameter("bias")).repeat(rate), back)
 
 
 def _padded(tensor: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ class Renderer(Worker[Render]):
 
     def _vocode(self, batch: Sequence[Render]) -> None:
         for job, audio in zip(batch, self.vocoder([job.vocoder for job in batch if job.vocoder]), strict=True):
-            if np.isfinite(audio).all():
+            if np.isfinite(audio.max()):  # the graph limits all but NaN, which the maximum keeps
                 job.audio.append(audio)
             else:
                 job.fail(self._not_finite("vocoder"))

@@ -97,12 +97,12 @@ def upload(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> np.ndarray:
+def download(*tensors: Tensor) -> list[np.ndarray]:
     """Through pinned memory, which is several times faster. Copy what is to be kept."""
-    host = tensor.to("cpu", non_blocking=True)
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
-    return host.numpy()
+    arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return arrays
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ class VocoderStream:
     mel: Tensor | None = None  # (bins, frames), from `origin` on
     origin: int = 0
     done: int = 0
-    phase: Tensor | None = None  # cycles at `done`, in float64
+    phase: float = 0.0  # cycles at `done`
     ended: bool = False
 
     @property
@@ -42,6 +43,11 @@ class Vocoder:
         self._left, self._right = context_frames(dims.vocoder)
         self._noise = source_noise(dims.vocoder).to(self._device)
         self.max_frames = decoder.spec.longest("frames")
+        # Recordings read these in place. Past a row's end the mel is an earlier call's, which no graph reads.
+        shapes = decoder.spec.padded_shapes()
+        self._mels = self._noise.new_zeros(self._bins * max(sizes["rows"] * sizes["frames"] for sizes in shapes))
+        self._spans = self._noise.new_zeros(decoder.spec.longest("rows"), 5, dtype=torch.float64)
+        self._host_spans = torch.empty(self._spans.shape, dtype=torch.float64, pin_memory=self._spans.is_cuda)
 
     def fit(self, rows: int, frames: int) -> tuple[int, int] | None:
         sizes = self._decoder.spec.fit(rows=rows, frames=frames)
@@ -61,18 +67,20 @@ class Vocoder:
         fitted = self.fit(len(streams), max(lengths))
         assert fitted is not None
         rows, frames = fitted
-        mel = torch.zeros(rows, self._bins, frames, device=self._device)
-        phases, spans = mel.new_zeros(rows, dtype=torch.float64), np.ones((4, rows), np.int64)
+        mel, spans = (
+            self._mels.as_strided((rows, self._bins, frames), (self._bins * frames, frames, 1)),
+            self._host_spans.numpy(),
+        )
+        spans[len(streams) :] = 1
         for row, (stream, length) in enumerate(zip(streams, lengths, strict=True)):
             assert stream.mel is not None
             mel[row, :, :length] = stream.mel[:, :length]
-            if stream.phase is not None:
-                phases[row] = stream.phase
-            spans[:, row] = stream.origin, length, stream.done - stream.origin, self._keep_to(stream) - stream.origin
-        inputs = mel, phases, upload(spans, torch.int64, self._device), *self._given_noise(streams, rows, frames)
-        audio, phases = self._replay("vocoder", self._vocode, *inputs)
-        phases, samples = phases.clone(), download(audio[: len(streams)])
-        return [self._advance(stream, samples[row], phases[row]) for row, stream in enumerate(streams)]
+            kept = stream.done - stream.origin, self._keep_to(stream) - stream.origin
+            spans[row] = stream.origin, length, *kept, stream.phase
+        self._spans.copy_(self._host_spans, non_blocking=True)
+        noise = self._given_noise(streams, rows, frames)
+        audio, phases = download(*self._replay(("vocoder", rows, frames), partial(self._vocode, mel), *noise))
+        return [self._advance(stream, audio[row], phases[row]) for row, stream in enumerate(streams)]
 
     def warm_up(self, longest: int, most: int) -> None:
         """Record each shape of up to `longest` frames a row and `most` in all."""
@@ -96,8 +104,9 @@ class Vocoder:
     def _fixed_noise(self, origins: Tensor, frames: int) -> Tensor:
         return self._noise[(origins[:, None] + torch.arange(frames, device=self._device)) % NOISE_FRAMES]
 
-    def _vocode(self, mel: Tensor, phase: Tensor, spans: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _vocode(self, mel: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The audio of the whole window, and the phase at the end of its kept part."""
+        spans, phase = self._spans[: len(mel), :4].long().T, self._spans[: len(mel), 4]
         origins, lengths, frames = spans[0], spans[1].int(), mel.shape[2]
         f0 = self._pitch({"mel": mel, "lengths": lengths})["f0"]
         # The pitch of the first frames lacks its context, so the phase is counted back from where it is known.
@@ -108,7 +117,7 @@ class Vocoder:
         audio = self._decoder({"mel": mel, "source": source, "lengths": lengths})["audio"]
         return audio, (phase - to_kept + to_end) % 1
 
-    def _advance(self, stream: VocoderStream, window: np.ndarray, phase: Tensor) -> np.ndarray:
+    def _advance(self, stream: VocoderStream, window: np.ndarray, phase: float) -> np.ndarray:
         assert stream.mel is not None
         keep_to = self._keep_to(stream)
         audio = window[(stream.done - stream.origin) * self._samples : (keep_to - stream.origin) * self._samples].copy()

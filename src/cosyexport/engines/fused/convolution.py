@@ -27,16 +27,20 @@ def _activated(x, table, channel, channels):
     return (tl.where(x > 0, above, below) * x + sine * depth * sine).to(tl.float16)
 
 
-@triton.jit(do_not_specialize=["steps"])
-def activate(x, table, activated, steps, channels, STEPS: tl.constexpr, CHANNELS: tl.constexpr):
-    """`steps` counts those of all rows."""
+@triton.jit(do_not_specialize=["steps", "summed", "branches"])
+def activate(x, table, activated, steps, channels, summed, branches, STEPS: tl.constexpr, CHANNELS: tl.constexpr):
+    """The sum over `x` (summed, steps, channels), through each table, to `activated` (branches, steps, channels)."""
     step = tl.program_id(0).to(tl.int64) * STEPS + tl.arange(0, STEPS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    at = step * channels + channel[None, :]
-    tl.store(activated + at, _activated(tl.load(x + at, step < steps), table, channel, channels), step < steps)
+    total = tl.zeros((STEPS, CHANNELS), tl.float32)
+    for n in range(summed):
+        total += tl.load(x + (n * steps + step) * channels + channel[None, :], step < steps, 0.0)
+    for n in range(branches):
+        values = _activated(total, table + 4 * n * channels, channel, channels)
+        tl.store(activated + (n * steps + step) * channels + channel[None, :], values, step < steps)
 
 
-_VARYING = "per_frame extra in_steps out_steps taps behind dilation stride has_residual has_sum adds_up activates"
+_VARYING = "rows per_frame extra in_steps out_steps stride residual_rows has_sum adds_up activates"
 
 
 @triton.jit(do_not_specialize=_VARYING.split(), do_not_specialize_on_alignment=["lengths"])
@@ -44,11 +48,13 @@ def convolve(
     x,
     weight,
     bias,
+    reach,
     residual,
     total,
     table,
     activated,
     lengths,
+    rows,
     per_frame,
     extra,
     in_steps,
@@ -56,40 +62,43 @@ def convolve(
     row_size,
     inputs,
     outputs,
-    taps,
-    behind,
-    dilation,
     stride,
-    has_residual,
+    residual_rows,
     has_sum,
     adds_up,
     activates,
     STEPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
 ):
     """The result plus `residual` goes to `total`, or is added to it, and then through `table` to `activated`.
 
-    Those three have rows of `row_size` values. Sizes and switches are arguments, so that one kernel serves all layers.
+    Each has `rows` rows of `row_size` values for each branch, but branches may share a residual, or have none.
+    Sizes and switches are arguments, so that one kernel serves all layers.
     """
     row, first = tl.program_id(2).to(tl.int64), tl.program_id(0) * STEPS
-    end = tl.load(lengths + row) * per_frame + extra
+    branch, end = tl.program_id(2) // rows, tl.load(lengths + row % rows) * per_frame + extra
+    first_tap, taps = tl.load(reach + 4 * branch), tl.load(reach + 4 * branch + 1)
+    behind, dilation = tl.load(reach + 4 * branch + 2), tl.load(reach + 4 * branch + 3)
     if first * stride - behind < end:
-        step, tile = first + tl.arange(0, STEPS)[:, None], tl.arange(0, CHANNELS)
-        channel = tl.program_id(1) * CHANNELS + tile
-        signal, matrix = x + row * in_steps * inputs, weight + (tile[:, None] * outputs + channel[None, :])
-        y, tiles = tl.zeros((STEPS, CHANNELS), tl.float32), inputs // CHANNELS
+        step, tile = first + tl.arange(0, STEPS)[:, None], tl.arange(0, INPUTS)
+        channel = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+        signal = x + row * in_steps * inputs
+        matrix = weight + ((first_tap * inputs + tile[:, None]) * outputs + channel[None, :])
+        y, tiles = tl.zeros((STEPS, OUTPUTS), tl.float32), inputs // INPUTS
         for n in range(taps * tiles):
             read = step * stride + (n // tiles * dilation - behind)
-            place = read * inputs + n % tiles * CHANNELS + tile[None, :]
+            place = read * inputs + n % tiles * INPUTS + tile[None, :]
             values = tl.load(signal + place, (read >= 0) & (read < end), 0.0)
-            y = tl.dot(values, tl.load(matrix + n * CHANNELS * outputs), y)
-        y += tl.load(bias + channel)[None, :]
-        at, inside = row * row_size + (step * outputs + channel[None, :]), step < out_steps
-        if has_residual:
-            y += tl.load(residual + at, inside, 0.0)
+            y = tl.dot(values, tl.load(matrix + n * INPUTS * outputs), y)
+        y += tl.load(bias + branch * outputs + channel)[None, :]
+        at, inside = step * outputs + channel[None, :], step < out_steps
+        if residual_rows:
+            y += tl.load(residual + row % residual_rows * row_size + at, inside, 0.0)
         if adds_up:
-            y += tl.load(total + at, inside, 0.0)
+            y += tl.load(total + row * row_size + at, inside, 0.0)
         if has_sum:
-            tl.store(total + at, y, inside)
+            tl.store(total + row * row_size + at, y, inside)
         if activates:
-            tl.store(activated + at, _activated(y, table, channel, outputs), inside)
+            narrow = _activated(y, table + 4 * branch * outputs, channel, outputs)
+            tl.store(activated + row * row_size + at, narrow, inside)

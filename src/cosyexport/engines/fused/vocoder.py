@@ -1,8 +1,8 @@
-"""HiFT's decoder in one kernel for each convolution. Products are fp16, and the residual streams float32."""
+"""HiFT's decoder in one kernel for each layer of convolutions. Products are fp16, and the residual streams float32."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,31 +17,32 @@ from cosyexport.engines.fused.vocoder_weights import CHANNEL_TILE, Block, Conv, 
 from cosyexport.engines.runner import bind
 from cosyexport.profiles.spec import FP16_GUARDED, GraphSpec
 
-FRAMES_AT_ONCE = 1024  # more rows than that are no faster together, and each frame takes 0.2 MB
-FULL_GRID = 400  # programs
+FRAMES_AT_ONCE = 512  # more rows than that are hardly faster together, and each frame takes 0.3 MB
+FULL_GRID = 180  # programs
 
 
 class Tiling(NamedTuple):
     steps: int  # of one program
+    outputs: int
     warps: int
     stages: int  # loads in flight
 
 
-# Tuned on an H200. The second is for convolutions that would not fill the GPU with the first.
-TILINGS = Tiling(128, 8, 3), Tiling(64, 4, 4)
+# Tuned on an H200. A convolution takes the first with which it fills the GPU, or else the last.
+TILINGS = Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 4)
 
 
 class _Signal(NamedTuple):
     """A row has `length * per_frame + extra` steps."""
 
-    values: Tensor  # (rows, steps, channels)
+    values: Tensor  # (branches * rows, steps, channels)
     lengths: Tensor
     per_frame: int = 1
     extra: int = 0
 
-    def like(self, dtype: torch.dtype, channels: int | None = None) -> _Signal:
-        rows, steps, own = self.values.shape
-        return self._replace(values=self.values.new_empty(rows, steps, channels or own, dtype=dtype))
+    def like(self, dtype: torch.dtype, channels: int | None = None, branches: int = 1) -> _Signal:
+        shape = branches * len(self.lengths), self.values.shape[1], channels or self.values.shape[2]
+        return self._replace(values=self.values.new_empty(shape, dtype=dtype))
 
 
 class FusedVocoder:
@@ -56,10 +57,10 @@ class FusedVocoder:
         dims: VocoderDims,
         weights: VocoderWeights,
         device: torch.device,
-        tilings: tuple[Tiling, Tiling] = TILINGS,
+        tilings: Sequence[Tiling] = TILINGS,
     ) -> None:
         self.spec, self.dims, self.device = spec, dims, device
-        self._large, self._small = tilings
+        self._tilings, self._steps = tilings, tilings[-1].steps
         self._weights: VocoderWeights = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), weights)
         self._hops_per_frame = dims.samples_per_frame // dims.fft_hop
 
@@ -76,12 +77,12 @@ class FusedVocoder:
         excitation = self._analyse(source, lengths)
         padded = _Signal(first.weight.new_zeros(rows, frames, first.weight.shape[1]), lengths)
         padded.values[..., :bins] = mel.mT
-        x = padded.like(torch.float16, len(first.bias))
+        x = padded.like(torch.float16, first.bias.shape[1])
         entering = [*(stage.up.activation for stage in weights.stages), weights.last.activation]
         self._convolve(padded, first, table=entering[0], activated=x.values)
         for stage, rate, table in zip(weights.stages, self.dims.upsample_rates, entering[1:], strict=True):
             x = self._stage(stage, rate, x, excitation, table)
-        polar = x.like(torch.float32, len(weights.last.conv.bias)).values
+        polar = x.like(torch.float32, weights.last.conv.bias.shape[1]).values
         self._convolve(x, weights.last.conv, total=polar)
         self._synthesise(polar, lengths, audio)
 
@@ -89,33 +90,37 @@ class FusedVocoder:
         """From one stage's activated input to the next one's."""
         rows, steps, _ = x.values.shape
         extra = int(stage is self._weights.stages[-1])  # a centred STFT has one frame more than it has hops
-        values = stage.down.bias.new_empty(rows, steps * rate + extra, len(stage.down.bias))
+        values = stage.down.bias.new_empty(rows, steps * rate + extra, stage.down.bias.shape[1])
         stream = _Signal(values, x.lengths, x.per_frame * rate, extra)
         self._convolve(x, stage.up.conv, total=values[:, extra:].view(rows, steps, -1))
         if extra:
             values[:, 0] = values[:, 2]
-        total, x = torch.empty_like(values), stream.like(torch.float16)
-        self._convolve(excitation, stage.down, total=total, table=stage.source[0].activation, activated=x.values)
-        self._block(stage.source, x, total, values, adds_up=True)
-        for n, block in enumerate(stage.blocks):
-            grid = cdiv(values.shape[1] * rows, self._large.steps), values.shape[2] // CHANNEL_TILE
-            sizes = values.shape[1] * rows, values.shape[2], self._large.steps, CHANNEL_TILE
-            activate[grid](values, block[0].activation, x.values, *sizes, num_warps=8)
-            self._block(block, x, values, total, adds_up=n > 0, leaving=leaving if block is stage.blocks[-1] else None)
-        return x
+        branches = len(stage.blocks[0].activation)
+        x, inner, own = (stream.like(dtype, None, branches) for dtype in (torch.float16, torch.float16, torch.float32))
+        alone, alone_inner, source = (one._replace(values=one.values[:rows]) for one in (x, inner, own))
+        self._convolve(excitation, stage.down, None, source.values, stage.source[0].activation, alone.values)
+        self._block(stage.source, alone, alone_inner, source.values, source.values, add_to=values)
+        self._activate(values, stage.blocks[0].activation, x.values)
+        self._block(stage.blocks, x, inner, values, own.values)
+        self._activate(own.values, leaving, (left := stream.like(torch.float16)).values)
+        return left
 
     def _block(
-        self, block: Block, x: _Signal, stream: Tensor, total: Tensor, adds_up: bool, leaving: Tensor | None = None
+        self, block: Block, x: _Signal, inner: _Signal, stream: Tensor, own: Tensor, add_to: Tensor | None = None
     ) -> None:
-        """`x` is `stream` after the first activation. It is overwritten, in the end with `total` after `leaving`."""
-        inner, own = x.like(torch.float16), torch.empty_like(stream)
+        """`x` is `stream` after the first activation, and is used up. The result is in `own`, or added to `add_to`."""
         for n in range(0, len(block), 2):
             self._convolve(x, block[n].conv, table=block[n + 1].activation, activated=inner.values)
             if n + 2 < len(block):
                 self._convolve(inner, block[n + 1].conv, stream, own, block[n + 2].activation, x.values)
                 stream = own
-            else:
-                self._convolve(inner, block[n + 1].conv, stream, total, leaving, x.values, adds_up)
+        adds_up = add_to is not None
+        self._convolve(inner, block[-1].conv, stream, add_to if adds_up else own, adds_up=adds_up)
+
+    def _activate(self, x: Tensor, table: Tensor, activated: Tensor) -> None:
+        steps, channels = activated.shape[:2].numel() // len(table), x.shape[2]
+        sizes = steps, channels, x.shape[:2].numel() // steps, len(table), self._steps, CHANNEL_TILE
+        activate[cdiv(steps, self._steps), channels // CHANNEL_TILE](x, table, activated, *sizes)
 
     def _convolve(
         self,
@@ -127,23 +132,27 @@ class FusedVocoder:
         activated: Tensor | None = None,
         adds_up: bool = False,
     ) -> None:
-        result, (taps, inputs, outputs) = activated if total is None else total, conv.weight.shape
+        result, (_, inputs, outputs) = activated if total is None else total, conv.weight.shape
         assert result is not None
-        tiling = self._large if result.numel() >= FULL_GRID * self._large.steps * CHANNEL_TILE else self._small
         # What is switched off gets any tensor of the right type.
         floats = (conv.bias if tensor is None else tensor for tensor in (residual, total, table))
-        tensors = x.values, conv.weight, conv.bias, *floats, x.values if activated is None else activated, x.lengths
-        sizes = x.per_frame, x.extra, x.values.shape[1], result.shape[1], result.stride(0), inputs, outputs
-        reach = taps, conv.behind, conv.dilation, conv.stride
-        switches = map(int, (residual is not None, total is not None, adds_up, table is not None))
-        grid = cdiv(result.shape[1], tiling.steps), outputs // CHANNEL_TILE, len(result)
+        tensors = x.values, conv.weight, conv.bias, conv.reach, *floats, x.values if activated is None else activated
+        steps = x.per_frame, x.extra, x.values.shape[1], result.shape[1]
+        sizes = len(x.lengths), *steps, result.stride(0), inputs, outputs, conv.stride
+        switches = map(int, (0 if residual is None else len(residual), total is not None, adds_up, table is not None))
+        tiling = self._tiling(result)
+        grid = cdiv(result.shape[1], tiling.steps), outputs // tiling.outputs, len(result)
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        convolve[grid](*tensors, *sizes, *reach, *switches, tiling.steps, CHANNEL_TILE, **options)
+        convolve[grid](*tensors, x.lengths, *sizes, *switches, tiling.steps, CHANNEL_TILE, tiling.outputs, **options)
+
+    def _tiling(self, result: Tensor) -> Tiling:
+        fitting = (tiling for tiling in self._tilings if result.shape[2] % tiling.outputs == 0)
+        return next((t for t in fitting if result.numel() >= FULL_GRID * t.steps * t.outputs), self._tilings[-1])
 
     def _analyse(self, source: Tensor, lengths: Tensor) -> _Signal:
         basis, hops = self._weights.analysis, source.shape[1] // self.dims.fft_hop
         spectrum = source.new_empty(len(source), hops + 1, basis.shape[1], dtype=torch.float16)
-        grid = cdiv(hops + 1, self._large.steps), basis.shape[1] // CHANNEL_TILE, len(source)
+        grid = cdiv(hops + 1, self._steps), basis.shape[1] // CHANNEL_TILE, len(source)
         analyse[grid](source, basis, spectrum, lengths, hops, *self._fourier_sizes(spectrum), CHANNEL_TILE)
         return _Signal(spectrum, lengths, self._hops_per_frame, 1)
 
@@ -151,8 +160,8 @@ class FusedVocoder:
         weights, hops = self._weights, polar.shape[1] - 1
         tensors = polar, weights.synthesis, weights.window_power, audio, lengths
         sizes = *self._fourier_sizes(polar), next_power_of_2(self.dims.fft_hop)
-        grid = cdiv(hops, self._large.steps), len(polar)
+        grid = cdiv(hops, self._steps), len(polar)
         synthesise[grid](*tensors, hops, weights.log_limit, self.dims.audio_limit, *sizes)
 
     def _fourier_sizes(self, spectrum: Tensor) -> tuple[int, ...]:
-        return self._hops_per_frame, self.dims.fft_size, self.dims.fft_hop, spectrum.shape[2], self._large.steps
+        return self._hops_per_frame, self.dims.fft_size, self.dims.fft_hop, spectrum.shape[2], self._steps

@@ -10,28 +10,29 @@ CHANNEL_TILE = 64  # every width is padded with zeros to a multiple of it
 
 
 class Conv(NamedTuple):
-    weight: Tensor  # (taps, inputs, outputs) in fp16
-    bias: Tensor
-    behind: int
-    dilation: int = 1
+    """One convolution for each of some branches that run side by side."""
+
+    weight: Tensor  # (taps of all branches, inputs, outputs) in fp16
+    bias: Tensor  # (branches, outputs)
+    reach: Tensor  # (branches, 4): its first tap in `weight`, its taps, how far it reads behind, and its dilation
     stride: int = 1
 
 
 class Layer(NamedTuple):
-    """An activation is a table (4, channels) of `a`, `b`, `c` and `d` in `(a if x > 0 else b) x + c sin²(π d x)`."""
+    """An activation is `(a if x > 0 else b) x + c sin²(π d x)`, with `a` to `d` in a table (branches, 4, channels)."""
 
     activation: Tensor
     conv: Conv
 
 
-Block = list[Layer]  # each two of them are a residual branch
+Block = list[Layer]  # each two of them add to the residual stream
 
 
 class Stage(NamedTuple):
     up: Layer  # each of its steps holds several of the stage's, side by side
     down: Conv
     source: Block
-    blocks: list[Block]
+    blocks: Block  # a branch for each
 
 
 class VocoderWeights(NamedTuple):
