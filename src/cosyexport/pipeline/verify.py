@@ -81,7 +81,8 @@ def _verify(contents: Contents, target: Target) -> Report:
     wholes = [_pipeline_job(contents, *settling) for settling in graphs]
     fusing = _fused_jobs(contents, *graphs[0]) if names and backends[0].builds_plans else []
     parts = _part_jobs(contents, backends, report)
-    jobs = [*(job for _, some in graphs for job in some), *wholes, *fusing, *parts]
+    largest_first = sorted((job for _, some in graphs for job in some), key=lambda job: -job.gigabytes)
+    jobs = [*largest_first, *wholes, *fusing, *parts]  # or small ones would keep a large one waiting for memory
     results = dict(zip(jobs, run_jobs(jobs), strict=True))
     contents.reload()
     for backend, job in zip(backends, wholes, strict=False):
