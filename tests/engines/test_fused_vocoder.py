@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.engines.fused.vocoder import TILINGS, FusedVocoder, Tiling
+from cosyexport.engines.fused.vocoder import STEPS, FusedVocoder
 from cosyexport.exporters.fused_vocoder import pack_vocoder
 from cosyexport.models.hift import Decoder, HiFT
 from cosyexport.profiles.graphs import runtime_graphs
@@ -16,7 +16,7 @@ from cosyexport.profiles.spec import Limits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 3e-3  # relative L2 of each row; parity allows fp16 audio 1e-2
-QUICK = [Tiling(512, 64, 4, 1)] if DEVICE.type == "cpu" else TILINGS  # the interpreter takes its time for each program
+QUICK = 512 if DEVICE.type == "cpu" else STEPS  # the interpreter takes its time for each program
 ODD = {
     "width": 136,
     "upsample_rates": (7, 2),
@@ -37,9 +37,9 @@ def checkpoint(request):
     return open_checkpoint(request.getfixturevalue(request.param))
 
 
-def fused(dims, decoder, tilings=QUICK):
+def fused(dims, decoder, steps=QUICK):
     dims = replace(dims, vocoder=decoder.dims)
-    return FusedVocoder(runtime_graphs(dims, Limits())["vocoder"], decoder.dims, pack_vocoder(decoder), DEVICE, tilings)
+    return FusedVocoder(runtime_graphs(dims, Limits())["vocoder"], decoder.dims, pack_vocoder(decoder), DEVICE, steps)
 
 
 def odd_decoder(dims):
@@ -77,10 +77,9 @@ def test_the_stand_ins_match_the_reference(checkpoint):
 
 def test_odd_sizes_and_rows_of_unequal_length(checkpoint, monkeypatch):
     monkeypatch.setattr("cosyexport.engines.fused.vocoder.FRAMES_AT_ONCE", 22)
-    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FULL_GRID", 2)
     decoder = odd_decoder(checkpoint.dims)
     inputs = case(decoder, [11, 1, 6], 11)
-    assert_close(decoder, inputs, fused(checkpoint.dims, decoder, TILINGS)(inputs)["audio"])
+    assert_close(decoder, inputs, fused(checkpoint.dims, decoder, STEPS)(inputs)["audio"])
 
 
 def test_loud_audio_is_limited_but_an_overflow_is_not_hidden(tiny_folder):

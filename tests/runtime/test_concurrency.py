@@ -218,3 +218,15 @@ def test_a_forked_process_is_refused_and_does_not_hang(tts, golden, monkeypatch)
     monkeypatch.setattr("os.getpid", lambda: -1)
     with pytest.raises(CosyExportError, match="fork"):
         tts.tokens(TEXT, flow_voice(golden))
+
+
+def test_neither_padding_nor_an_earlier_call_reaches_the_audio(tts, monkeypatch):
+    mel = np.random.default_rng(0).normal(-4, 1, (80, 60))
+    expected = tts.vocode(mel[:, :9])
+    tts.vocode(mel + 5)
+
+    def spoil_padding(inputs, outputs):
+        outputs["audio"][0, 480 * int(inputs["lengths"][0]) :] = torch.nan
+
+    spy_on(tts, monkeypatch, "vocoder", change=spoil_padding)
+    assert np.array_equal(tts.vocode(mel[:, :9]), expected)

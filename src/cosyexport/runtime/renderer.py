@@ -16,7 +16,7 @@ from cosyexport.checkpoint.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.flow import FlowSolver, FlowStream
-from cosyexport.runtime.replay import Replayer, joined, release_cached_memory, upload
+from cosyexport.runtime.replay import Replayer, joined, release_cached_memory
 from cosyexport.runtime.vocoder import Vocoder, VocoderStream
 from cosyexport.runtime.windows import Window
 from cosyexport.runtime.worker import Worker, request_error
@@ -43,8 +43,9 @@ class Render:
     result: Future[np.ndarray] = field(default_factory=Future)
 
     def fail(self, error: Exception) -> None:
-        with suppress(InvalidStateError):
-            self.result.set_exception(error)
+        if not self.result.done():  # every request ends so, and raising takes time
+            with suppress(InvalidStateError):
+                self.result.set_exception(error)
 
     def succeed(self, values: np.ndarray) -> None:
         with suppress(InvalidStateError):
@@ -79,7 +80,7 @@ class Renderer(Worker[Render]):
         else:
             batch = [job for job in self.jobs if not job.flow][: 1 if self._batch_invariant else None]
             for job in batch:
-                job.mel = upload(job.given, torch.float32, self.device)
+                job.mel = torch.as_tensor(job.given).to(self.device, torch.float32, non_blocking=True)
         self._finish([job for job in batch if not job.result.done()])
         self.jobs = [job for job in self.jobs if job not in batch]
 
@@ -135,7 +136,7 @@ class Renderer(Worker[Render]):
 
     def _vocode(self, batch: Sequence[Render]) -> None:
         for job, audio in zip(batch, self.vocoder([job.vocoder for job in batch if job.vocoder]), strict=True):
-            if np.isfinite(audio.max()):  # the graph limits all but NaN, which the maximum keeps
+            if audio is not None:
                 job.audio.append(audio)
             else:
                 job.fail(self._not_finite("vocoder"))

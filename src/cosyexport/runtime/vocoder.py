@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -61,16 +62,14 @@ class Vocoder:
         end = min(stream.received, stream.origin + self.max_frames)
         return end if stream.ended and end == stream.received else end - self._right
 
-    def __call__(self, streams: Sequence[VocoderStream]) -> list[np.ndarray]:
-        """The audio of each stream's next window."""
+    def __call__(self, streams: Sequence[VocoderStream]) -> list[np.ndarray | None]:
+        """The audio of each stream's next window, or None where that is not finite."""
         lengths = [self.frames(stream) for stream in streams]
         fitted = self.fit(len(streams), max(lengths))
         assert fitted is not None
         rows, frames = fitted
-        mel, spans = (
-            self._mels.as_strided((rows, self._bins, frames), (self._bins * frames, frames, 1)),
-            self._host_spans.numpy(),
-        )
+        mel = self._mels.as_strided((rows, self._bins, frames), (self._bins * frames, frames, 1))
+        spans = self._host_spans.numpy()
         spans[len(streams) :] = 1
         for row, (stream, length) in enumerate(zip(streams, lengths, strict=True)):
             assert stream.mel is not None
@@ -80,7 +79,8 @@ class Vocoder:
         self._spans.copy_(self._host_spans, non_blocking=True)
         noise = self._given_noise(streams, rows, frames)
         audio, phases = download(*self._replay(("vocoder", rows, frames), partial(self._vocode, mel), *noise))
-        return [self._advance(stream, audio[row], phases[row]) for row, stream in enumerate(streams)]
+        windows = zip(streams, audio, phases.tolist(), strict=False)
+        return [self._advance(*window) if math.isfinite(window[2]) else None for window in windows]
 
     def warm_up(self, longest: int, most: int) -> None:
         """Record each shape of up to `longest` frames a row and `most` in all."""
@@ -105,7 +105,7 @@ class Vocoder:
         return self._noise[(origins[:, None] + torch.arange(frames, device=self._device)) % NOISE_FRAMES]
 
     def _vocode(self, mel: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The audio of the whole window, and the phase at the end of its kept part."""
+        """The audio of the whole window, and the phase at the end of its kept part: NaN if that is not finite."""
         spans, phase = self._spans[: len(mel), :4].long().T, self._spans[: len(mel), 4]
         origins, lengths, frames = spans[0], spans[1].int(), mel.shape[2]
         f0 = self._pitch({"mel": mel, "lengths": lengths})["f0"]
@@ -115,7 +115,8 @@ class Vocoder:
         noise = self._fixed_noise(origins, frames) if noise is None else noise
         source = self._source({"f0": f0, "phase": (phase - to_kept) % 1, "noise": noise, "lengths": lengths})["source"]
         audio = self._decoder({"mel": mel, "source": source, "lengths": lengths})["audio"]
-        return audio, (phase - to_kept + to_end) % 1
+        total = torch.where(before[1], audio.view(len(mel), frames, -1).sum(dim=2), 0).sum(dim=1)
+        return audio, (phase - to_kept + to_end + 0 * total) % 1
 
     def _advance(self, stream: VocoderStream, window: np.ndarray, phase: float) -> np.ndarray:
         assert stream.mel is not None

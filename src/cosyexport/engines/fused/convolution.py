@@ -68,8 +68,7 @@ def convolve(
     adds_up,
     activates,
     STEPS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ):
     """The result plus `residual` goes to `total`, or is added to it, and then through `table` to `activated`.
 
@@ -81,16 +80,17 @@ def convolve(
     first_tap, taps = tl.load(reach + 4 * branch), tl.load(reach + 4 * branch + 1)
     behind, dilation = tl.load(reach + 4 * branch + 2), tl.load(reach + 4 * branch + 3)
     if first * stride - behind < end:
-        step, tile = first + tl.arange(0, STEPS)[:, None], tl.arange(0, INPUTS)
-        channel = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-        signal = x + row * in_steps * inputs
+        step, tile = first + tl.arange(0, STEPS)[:, None], tl.arange(0, CHANNELS)
+        channel = tl.program_id(1) * CHANNELS + tile
+        signal = x + row * in_steps * inputs + (step * stride * inputs + tile[None, :])
         matrix = weight + ((first_tap * inputs + tile[:, None]) * outputs + channel[None, :])
-        y, tiles = tl.zeros((STEPS, OUTPUTS), tl.float32), inputs // INPUTS
-        for n in range(taps * tiles):
-            read = step * stride + (n // tiles * dilation - behind)
-            place = read * inputs + n % tiles * INPUTS + tile[None, :]
-            values = tl.load(signal + place, (read >= 0) & (read < end), 0.0)
-            y = tl.dot(values, tl.load(matrix + n * INPUTS * outputs), y)
+        y, shift, part = tl.zeros((STEPS, CHANNELS), tl.float32), -behind, 0
+        for n in range(taps * inputs // CHANNELS):  # one loop, so that loads run ahead from tap to tap
+            read = step * stride + shift
+            values = tl.load(signal + (shift * inputs + part * CHANNELS), (read >= 0) & (read < end), 0.0)
+            y = tl.dot(values, tl.load(matrix + n * CHANNELS * outputs), y)
+            last_part = (part + 1) * CHANNELS == inputs
+            shift, part = tl.where(last_part, shift + dilation, shift), tl.where(last_part, 0, part + 1)
         y += tl.load(bias + branch * outputs + channel)[None, :]
         at, inside = step * outputs + channel[None, :], step < out_steps
         if residual_rows:

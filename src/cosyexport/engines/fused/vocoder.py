@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,18 +18,8 @@ from cosyexport.engines.runner import bind
 from cosyexport.profiles.spec import FP16_GUARDED, GraphSpec
 
 FRAMES_AT_ONCE = 512  # more rows than that are hardly faster together, and each frame takes 0.3 MB
-FULL_GRID = 180  # programs
-
-
-class Tiling(NamedTuple):
-    steps: int  # of one program
-    outputs: int
-    warps: int
-    stages: int  # loads in flight
-
-
-# Tuned on an H200. A convolution takes the first with which it fills the GPU, or else the last.
-TILINGS = Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 4)
+# Of one program. On an H200, larger tiles were slower at every size: many small programs hide each other's loads.
+STEPS, STAGES = 64, 3
 
 
 class _Signal(NamedTuple):
@@ -46,21 +36,15 @@ class _Signal(NamedTuple):
 
 
 class FusedVocoder:
-    """A Runner for the vocoder. Its first call compiles a few kernels, which serve every size."""
+    """A Runner for the vocoder. Its first call compiles four kernels, which serve every size."""
 
     rung = FP16_GUARDED
     capturable = True
 
     def __init__(
-        self,
-        spec: GraphSpec,
-        dims: VocoderDims,
-        weights: VocoderWeights,
-        device: torch.device,
-        tilings: Sequence[Tiling] = TILINGS,
+        self, spec: GraphSpec, dims: VocoderDims, weights: VocoderWeights, device: torch.device, steps: int = STEPS
     ) -> None:
-        self.spec, self.dims, self.device = spec, dims, device
-        self._tilings, self._steps = tilings, tilings[-1].steps
+        self.spec, self.dims, self.device, self._steps = spec, dims, device, steps
         self._weights: VocoderWeights = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), weights)
         self._hops_per_frame = dims.samples_per_frame // dims.fft_hop
 
@@ -140,14 +124,8 @@ class FusedVocoder:
         steps = x.per_frame, x.extra, x.values.shape[1], result.shape[1]
         sizes = len(x.lengths), *steps, result.stride(0), inputs, outputs, conv.stride
         switches = map(int, (0 if residual is None else len(residual), total is not None, adds_up, table is not None))
-        tiling = self._tiling(result)
-        grid = cdiv(result.shape[1], tiling.steps), outputs // tiling.outputs, len(result)
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        convolve[grid](*tensors, x.lengths, *sizes, *switches, tiling.steps, CHANNEL_TILE, tiling.outputs, **options)
-
-    def _tiling(self, result: Tensor) -> Tiling:
-        fitting = (tiling for tiling in self._tilings if result.shape[2] % tiling.outputs == 0)
-        return next((t for t in fitting if result.numel() >= FULL_GRID * t.steps * t.outputs), self._tilings[-1])
+        grid = cdiv(result.shape[1], self._steps), outputs // CHANNEL_TILE, len(result)
+        convolve[grid](*tensors, x.lengths, *sizes, *switches, self._steps, CHANNEL_TILE, num_stages=STAGES)
 
     def _analyse(self, source: Tensor, lengths: Tensor) -> _Signal:
         basis, hops = self._weights.analysis, source.shape[1] // self.dims.fft_hop
