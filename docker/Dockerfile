@@ -18,7 +18,7 @@ ENTRYPOINT ["start-cosyexport", "triton"]
 
 FROM python:3.12-slim AS http
 ARG EXTRAS=tensorrt,normalize
-# The fused talker kernels are compiled when they first run. Debian keeps only its newest versions, so none is pinned.
+# The fused kernels are compiled when they first run. Debian keeps only its newest versions, so none is pinned.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md /opt/cosyexport/
