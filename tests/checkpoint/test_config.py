@@ -95,6 +95,7 @@ def test_takes_other_supported_settings(with_yaml):
         ("inference_cfg_rate: 0.7", "inference_cfg_rate: .nan", "inference_cfg_rate` has nan"),
         ("llm_input_size: 128", "llm_input_size: 896", "is 896, but `hidden_size`"),
         ("hop_size: 480", "hop_size: 256", "480 samples a frame"),
+        ("[16, 11, 7]", "[16, 11, 7]\n    istft_params: {n_fft: 12, hop_len: 4}", "even multiple of `hop_len`"),
         ("[16, 11, 7]", "[16, 11]", "has 2 entries where 3"),
         ("    speech_token_size: 6561\n", "", "llm.speech_token_size` is missing"),
         ("chunk_size: 25", "chunk_size: !ref <chunk_size>", "refers to itself"),

@@ -200,8 +200,8 @@ def _check_vocoder(hift: Section, dims: VocoderDims, mel: MelDims) -> None:
     if dims.samples_per_frame != mel.hop:
         cause = f"and `hop_len` make {dims.samples_per_frame} samples a frame, but the mel's `hop_size` is {mel.hop}"
         raise hift.error("upsample_rates", cause)
-    if dims.fft_size % 2 or dims.fft_hop >= dims.fft_size:
-        raise hift.error("istft_params", "needs an even `n_fft` that is greater than `hop_len`")
+    if dims.fft_size % (2 * dims.fft_hop):
+        raise hift.error("istft_params", "needs an `n_fft` that is an even multiple of `hop_len`")
 
 
 def _check_centred(hift: Section, dims: VocoderDims) -> None:
