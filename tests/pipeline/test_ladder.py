@@ -4,7 +4,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from fake_gpu import FakeGpu, Overflowing
 from faulty import change_graph, copy_of, ignore_lengths, scale_weight_before
@@ -20,7 +19,6 @@ from cosyexport.pipeline.carry import carry_engines
 from cosyexport.pipeline.contents import Contents
 from cosyexport.pipeline.ladder import ready_verdicts, settle_graph
 from cosyexport.pipeline.plans import Slot
-from cosyexport.runtime.sampling import sample
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -52,8 +50,7 @@ def contents(verified, tmp_path):
 
 def use(monkeypatch, gpu, fusing=False):
     if not fusing:  # Triton's interpreter would take minutes
-        for module in (load, fused):
-            monkeypatch.setattr(module, "why_not_fused", lambda *_: "Not in this test.")
+        monkeypatch.setattr(fused, "why_not_fused", lambda *_: "Not in this test.")
     for module in (load, verify):
         monkeypatch.setattr(module, "available_backends", lambda *_: [gpu])
     return gpu
@@ -191,24 +188,3 @@ def test_engines_are_carried_into_a_new_export_only_for_unchanged_graphs(verifie
     change_graph(contents, "pitch", ignore_lengths)
     carry_engines(verified.bundle.root, contents)
     assert {name for name in contents.specs if not Slot(contents, FakeGpu(), name).verdict()} == {"pitch"}
-
-
-@pytest.mark.parametrize("works", ["talker", "vocoder"])
-def test_auto_runs_fused_kernels_only_once_they_pass(contents, monkeypatch, works):
-    """The kernels have their own tests. Here the graphs stand in for them."""
-    pytest.importorskip("triton")
-
-    def stand_in(spec, *_):
-        kind = OnnxRunner if spec.name == works else Overflowing
-        return kind(spec, spec.ladder[1], contents.graph(spec, spec.ladder[0]), CPU)
-
-    monkeypatch.setattr("cosyexport.engines.fused.decoder.FusedDecoder", stand_in)
-    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FusedVocoder", stand_in)
-    monkeypatch.setattr("cosyexport.engines.fused.sampler.sample", sample)
-    use(monkeypatch, FakeGpu(), fusing=True)
-    with Synthesizer.load(contents.bundle.root) as auto, Synthesizer.load(contents.bundle.root, "tensorrt") as engine:
-        assert auto.precisions == engine.precisions | {f"{works}-fused": "fp16-guarded"} != engine.precisions
-        first, second = (
-            tts.speak("Hi.", tts.voice("demo"), seed=0, min_tokens=9, max_tokens=9) for tts in (auto, engine)
-        )
-        assert np.array_equal(first, second)

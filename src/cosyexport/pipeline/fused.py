@@ -16,11 +16,11 @@ from torch import Tensor
 from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import Runner
 from cosyexport.engines.trt_run import TrtRunner
-from cosyexport.errors import MachineError
+from cosyexport.errors import CosyExportError
 from cosyexport.exporters.fused_vocoder import pack_vocoder
 from cosyexport.exporters.fused_weights import pack_talker
 from cosyexport.pipeline.contents import Contents, weights_file
-from cosyexport.pipeline.ladder import own_stream
+from cosyexport.pipeline.ladder import Verdicts, own_stream
 from cosyexport.pipeline.plans import Record, Slot, read_record
 from cosyexport.pipeline.runners import bundle_engine
 from cosyexport.profiles.spec import FP16_GUARDED
@@ -80,34 +80,56 @@ def why_not_fused(contents: Contents, backend: Backend, engine: Record) -> str |
     return None
 
 
-def check_fused(contents: Contents, backend: Backend, graph: str, *engines: Record) -> list[Check]:
+def _why_no_weights(contents: Contents, graph: str) -> str | None:
+    """A pulled bundle fetches them now. It may be read-only or offline, and runs all the same."""
+    try:
+        contents.bundle.fetch([weights_file(WEIGHTS[graph])])
+    except CosyExportError as error:
+        log.warning("The %s runs on its engine: the fused kernels need the weights. %s", graph, error)
+        return "They need the weights, which were not pulled."
+    return None
+
+
+def check_fused(contents: Contents, backend: Backend, graph: str, verdicts: Verdicts) -> list[Check]:
     """For the report: the kernels' checks, or why the engine runs in their place."""
-    records = {record.graph: record for record in engines}
-    reason = why_not_fused(contents, backend, records[graph])
-    if not reason and all(record.passed for record in engines):
-        verdict = fused_verdict(contents, backend, records, graph, anew=True)
+    records = verdicts.records
+    a_failure = None if all(record.passed for record in records.values()) else "A graph failed."
+    reason = why_not_fused(contents, backend, records[graph]) or a_failure or _why_no_weights(contents, graph)
+    if not reason:
+        verdict = _judge(contents, backend, records, graph)
         if verdict.passed:
             return verdict.checks
         reason = f"The engine runs: {verdict.stepped_down[0]}."
-    return [Subject(fused_name(graph), BACKEND, "-").not_run("all", reason or "A graph failed.")]
+    return [Subject(fused_name(graph), BACKEND, "-").not_run("all", reason)]
 
 
-def fused_verdict(
-    contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str, anew: bool = False
-) -> Record:
+def fused_passes(contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str, judge: bool) -> bool:
+    """Kernels with no verdict for this machine get one now, if `judge` allows: that opens every engine."""
+    if why_not_fused(contents, backend, records[graph]):
+        return False
+    found, wanted = read_record(contents, _verdict_file(backend, graph)), _unjudged(contents, backend, records[graph])
+    if found and replace(found, passed=None, checks=[], stepped_down=[]) == wanted:
+        return bool(found.passed) and not _why_no_weights(contents, graph)
+    if not judge:
+        log.warning("The %s runs on its engine until `cosyexport verify` has checked its fused kernels here.", graph)
+        return False
+    return not _why_no_weights(contents, graph) and bool(_judge(contents, backend, records, graph).passed)
+
+
+def _verdict_file(backend: Backend, graph: str) -> str:
+    return f"engines/{backend.key}/{fused_name(graph)}.json"
+
+
+def _judge(contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str) -> Record:
     """`passed` is true, or None where the engine must run instead: that is slower, but no failure of the bundle."""
     wanted = _unjudged(contents, backend, records[graph])
-    name = f"engines/{backend.key}/{wanted.graph}.json"
-    found = None if anew else read_record(contents, name)
-    if found and replace(found, passed=None, checks=[], stepped_down=[]) == wanted:
-        return found
     subject = Subject(wanted.graph, BACKEND, wanted.rung)
     try:
         with step(f"Verifying the {graph}'s fused kernels on {backend.device_name}"), own_stream(backend.device):
             runners = {name: Slot(contents, backend, name).open(records[name]) for name in contents.specs}
             checks = (_check_talker if graph == "talker" else _check_vocoder)(contents, runners, subject)
-    except MachineError:
-        raise
+    except CosyExportError:
+        raise  # a fault of the machine, the bundle or an engine says nothing of the kernels
     except Exception as error:  # Triton's compiler has no one error class, and needs a C compiler
         checks = [subject.failed("compile", f"{type(error).__name__}: {error}"[:500])]
     record = replace(wanted, passed=True, checks=checks)
@@ -116,7 +138,9 @@ def fused_verdict(
         log.warning("The %s runs on its engine: %s.", graph, reason)
         record = replace(wanted, stepped_down=[reason])
     if contents.bundle.writable:
-        contents.bundle.write_json(name, record.to_json())
+        contents.bundle.write_json(_verdict_file(backend, graph), record.to_json())
+    else:
+        log.warning("A read-only bundle cannot keep this verdict. Run `cosyexport verify` on a copy, and use that.")
     return record
 
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
 import torch
 
 from cosyexport.bundle.pull import pull_bundle
-from cosyexport.checkpoint.hub_errors import HubUnreachableError
 from cosyexport.checkpoint.source import HUB_ID
-from cosyexport.engines.backends import Backend, available_backends
+from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
-from cosyexport.pipeline.contents import Contents, weights_file
-from cosyexport.pipeline.fused import WEIGHTS, FusedTalker, fused_name, fused_verdict, fused_vocoder, why_not_fused
+from cosyexport.pipeline.contents import Contents
+from cosyexport.pipeline.fused import WEIGHTS, FusedTalker, fused_name, fused_passes, fused_vocoder
 from cosyexport.pipeline.ladder import ready_verdicts
-from cosyexport.pipeline.plans import Record, Slot
+from cosyexport.pipeline.plans import Slot
 from cosyexport.pipeline.runners import bundle_engine
 from cosyexport.progress import log
 from cosyexport.runtime.frontend import Frontend
@@ -71,7 +70,8 @@ class Synthesizer(Speaker):
             remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
         records = {name: verdicts.records[name] for name in contents.specs if name != "talker" or remote is None}
         offered = [name for name in WEIGHTS if name in records and backend == "auto"]
-        fused = [name for name in offered if _fused_passes(contents, chosen, verdicts.records, name)]
+        # A remote talker's server may hold the memory that the local one would take during a check.
+        fused = [name for name in offered if fused_passes(contents, chosen, verdicts.records, name, remote is None)]
         runners = {"vocoder": fused_vocoder(contents, chosen.device)} if "vocoder" in fused else {}
         runners |= {name: Slot(contents, chosen, name).open(records[name]) for name in records if name not in runners}
         sampler: Sampler = sample
@@ -85,17 +85,6 @@ class Synthesizer(Speaker):
         self.precisions = precisions
         log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in self.precisions.items()))
         return self
-
-
-def _fused_passes(contents: Contents, backend: Backend, records: Mapping[str, Record], graph: str) -> bool:
-    if why_not_fused(contents, backend, records[graph]):
-        return False
-    try:
-        contents.bundle.fetch([weights_file(WEIGHTS[graph])])
-    except HubUnreachableError as error:
-        log.warning("The %s runs on its engine: the fused kernels need the weights. %s", graph, error)
-        return False
-    return bool(fused_verdict(contents, backend, records, graph).passed)
 
 
 def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys: Collection[str] = ()) -> Contents:

@@ -79,7 +79,7 @@ def _verify(contents: Contents, target: Target) -> Report:
     names = list(contents.specs) if "runtime" in contents.options.parts else []
     graphs = [(backend, graph_jobs(contents, backend, names, verify=True)) for backend in backends if names]
     wholes = [_pipeline_job(contents, *settling) for settling in graphs]
-    fusing = _fused_jobs(contents, *graphs[0]) if names and backends[0].builds_plans else []
+    fusing = _fused_jobs(contents, backends[0], wholes[0]) if names and backends[0].builds_plans else []
     parts = _part_jobs(contents, backends, report)
     largest_first = sorted((job for _, some in graphs for job in some), key=lambda job: -job.gigabytes)
     jobs = [*largest_first, *wholes, *fusing, *parts]  # or small ones would keep a large one waiting for memory
@@ -110,9 +110,10 @@ def _check_pipeline(contents: Contents, backend: Backend, *records: Record) -> V
     return settle_pipeline(contents, backend, {record.graph: record for record in records})
 
 
-def _fused_jobs(contents: Contents, backend: Backend, graphs: list[Job]) -> list[Job]:
+def _fused_jobs(contents: Contents, backend: Backend, whole: Job) -> list[Job]:
+    """They follow the pipeline's check, in which a graph may still step down."""
     check, memory = partial(fused.check_fused, contents, backend), 1.5 * contents.gigabytes("llm")
-    return [Job(f"The check of the fused {name}", partial(check, name), memory, graphs) for name in fused.WEIGHTS]
+    return [Job(f"The check of the fused {name}", partial(check, name), memory, [whole]) for name in fused.WEIGHTS]
 
 
 def _part_jobs(contents: Contents, backends: list[Backend], report: Report) -> list[Job]:
