@@ -1,6 +1,8 @@
+import os
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import torch
 from servers import SAID, Server, recording, write_voices
 
 from cosyexport.pipeline.speaking import Setup
@@ -13,6 +15,13 @@ from cosyexport.serving.state import State
 @pytest.fixture(scope="session")
 def voices_folder(tmp_path_factory):
     return write_voices(tmp_path_factory.mktemp("served") / '声 "voices"')
+
+
+@pytest.fixture(scope="session")
+def gpu_bundle():
+    if not ((bundle := os.environ.get("COSYEXPORT_TEST_GPU_SMALL_BUNDLE")) and torch.cuda.is_available()):
+        pytest.skip("needs a GPU and a bundle")
+    return bundle
 
 
 @pytest.fixture(scope="session")

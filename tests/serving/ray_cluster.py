@@ -1,4 +1,4 @@
-"""Two Ray nodes on loopback, for as long as standard input is open. Prints the cluster's address."""
+"""Ray nodes on loopback, one for each count of GPUs given, while standard input is open. Prints their address."""
 
 import sys
 
@@ -7,7 +7,7 @@ from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 # A count of TPUs keeps Ray from looking for them, which can ask a cloud's metadata service.
-NODE = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+NODE = {"resources": {"TPU": 0}, "object_store_memory": 100 << 20}
 NODE |= {"node_ip_address": "127.0.0.1", "include_dashboard": False, "include_log_monitor": False}
 
 # Even with the dashboard and usage statistics off, this process asks metadata services where it is, and reports home.
@@ -16,8 +16,8 @@ Node.start_api_server = lambda *_, **__: None
 
 cluster = Cluster()
 try:
-    for _ in range(2):
-        cluster.add_node(**NODE)
+    for gpus in map(int, sys.argv[1:]):
+        cluster.add_node(**NODE, num_cpus=gpus, num_gpus=gpus)
     print(cluster.address, flush=True)
     sys.stdin.read()
 finally:

@@ -6,15 +6,17 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import requests
-from servers import TEXT, Server, assert_same_audio, exactly, free_ports, samples, wait_until
+import torch
+from servers import SAID, TEXT, Server, assert_same_audio, exactly, free_ports, recording, samples, wait_until
 
+from cosyexport import Synthesizer
 from cosyexport.errors import CosyExportError
 from cosyexport.serving.placement import unflatten
 
@@ -27,7 +29,7 @@ def private_environment(home):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", encoding="utf-8")
     return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
         "HOME": str(home),
-        "PYTHONPATH": str(Path(__file__).with_name("loopback")),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("loopback")), *filter(None, sys.path)]),
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
@@ -38,37 +40,43 @@ def private_environment(home):
     }
 
 
-@pytest.fixture(scope="module")
-def cluster(fp32_bundle, voices_folder):
-    """The process that holds the nodes, and the deployed server."""
+@contextmanager
+def ray_nodes(*gpus):
+    """A node for each count of GPUs. Yields the process that holds them, the server, and `cosyexport ray`."""
     with tempfile.TemporaryDirectory() as home:  # short, for the sake of Ray's socket names
         environment, (port,) = private_environment(Path(home)), free_ports(1)
-        script = Path(__file__).with_name("ray_cluster.py")
-        nodes = psutil.Popen([sys.executable, script], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        script = [sys.executable, Path(__file__).with_name("ray_cluster.py"), *map(str, gpus)]
+        nodes = psutil.Popen(script, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+        def deploy(*arguments):
+            command = [sys.executable, "-m", "cosyexport", "ray", *arguments, "--address", address, "--port", str(port)]
+            return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", timeout=300)
+
         try:
             address = nodes.stdout.readline().decode().strip()
             assert address.startswith("127.0.0.1:")
-            command = [
-                sys.executable,
-                "-m",
-                "cosyexport",
-                "ray",
-                fp32_bundle,
-                "--address",
-                address,
-                "--port",
-                str(port),
-            ]
-            command += ["--device", "cpu", "--voices", voices_folder, "--default-voice", "ann"]
-            done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", timeout=300)
-            assert done.returncode == 0 and "2 replicas are ready" in done.stderr, done.stderr
-            yield nodes, Server(f"http://127.0.0.1:{port}")
+            yield nodes, Server(f"http://127.0.0.1:{port}"), deploy
         finally:
             started = [*nodes.children(recursive=True), nodes]
             for process in started:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(started, 1)
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    """Ray only counts GPUs, so these need not exist."""
+    with ray_nodes(1, 1) as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def cluster(two_nodes, fp32_bundle, voices_folder):
+    nodes, server, deploy = two_nodes
+    done = deploy(fp32_bundle, "--device", "cpu", "--voices", voices_folder, "--default-voice", "ann")
+    assert done.returncode == 0 and "2 replicas are ready" in done.stderr, done.stderr
+    return nodes, server
 
 
 def replicas(nodes):
@@ -113,6 +121,25 @@ def test_a_killed_replica_breaks_its_stream_and_the_other_serves_on(cluster, tts
     with ThreadPoolExecutor(4) as pool:
         for seed, audio in enumerate(pool.map(lambda seed: speak(server, seed), range(8))):
             assert_same_audio(audio, np.concatenate(list(tts.stream(TEXT, ann, seed=seed, **exactly(4)))))
+
+
+def test_more_replicas_than_the_nodes_have_gpus_are_refused(two_nodes, fp32_bundle):
+    *_, deploy = two_nodes
+    done = deploy(fp32_bundle, "--replicas", "3")
+    assert done.returncode == 2 and "2 GPUs for 3 replicas" in done.stderr, done.stderr
+
+
+def test_each_gpu_has_a_replica_that_speaks_with_tensorrt(gpu_bundle, voices_folder):
+    count = torch.cuda.device_count()
+    with Synthesizer.load(gpu_bundle) as tts:
+        assert tts.backend == "tensorrt"
+        expected = np.concatenate(list(tts.stream(TEXT, tts.voice(recording(), SAID), seed=0, **exactly(4))))
+    with ray_nodes(count) as (nodes, server, deploy):
+        done = deploy(gpu_bundle, "--voices", voices_folder)
+        assert done.returncode == 0, done.stderr
+        assert len(replicas(nodes)) == count
+        assert all(any("tensorrt" in part.path for part in one.memory_maps()) for one in replicas(nodes))
+        assert_same_audio(speak(server, 0), expected)
 
 
 @pytest.mark.parametrize(("values", "said"), [({"bundle": "b", "voice": "x"}, "no setting voice"), ({}, "no bundle")])

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 import pytest
 import requests
 import soundfile
+import torch
 from servers import SAID, SAMPLES_PER_TOKEN, TEXT, assert_same_audio, exactly, free_ports, wait_until
 from user_commands import copy_bundle, refused, run
 
@@ -47,7 +49,7 @@ def backend_folder(home, folder):
 def python_folder(site, folder):
     """The stub ignores PYTHONPATH and takes the first Python on PATH: one that sees NumPy 1, then our packages."""
     venv.create(folder, symlinks=True)
-    paths = site, Path(cosyexport.__file__).parents[1], sysconfig.get_path("purelib")
+    paths = site, Path(cosyexport.__file__).parents[1], *filter(None, sys.path)
     (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "ours.pth").write_text("".join(f"{path}\n" for path in paths), encoding="utf-8")
     return folder / "bin"
@@ -55,10 +57,13 @@ def python_folder(site, folder):
 
 @contextmanager
 def tritonserver(repository, folder):
+    if not SITE:
+        pytest.skip("COSYEXPORT_TEST_TRITON names no folder with tritonserver")
     site, (http, grpc) = Path(SITE).absolute(), free_ports(2)
     home = site / "pytriton" / "tritonserver"
+    libraries = sysconfig.get_config_var("LIBDIR"), site / "nvidia_pytriton.libs", os.environ.get("LD_LIBRARY_PATH")
     environment = os.environ | {
-        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{site / 'nvidia_pytriton.libs'}",
+        "LD_LIBRARY_PATH": ":".join(map(str, filter(None, libraries))),
         "PATH": f"{python_folder(site, folder / 'python')}:{os.environ['PATH']}",
     }
     command = [home / "bin" / "tritonserver", f"--model-repository={repository}", "--allow-metrics=false"]
@@ -71,7 +76,10 @@ def tritonserver(repository, folder):
     try:
         wait_until(lambda: b"Started HTTPService" in log.read_bytes() or process.poll() is not None, 180)
         assert process.poll() is None, [line for line in log.read_bytes().splitlines() if line.startswith(b"E")]
-        yield f"127.0.0.1:{http}", f"127.0.0.1:{grpc}"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "path", [*sys.path, SITE])  # last: only the client comes from there
+            patch.setenv("no_proxy", "127.0.0.1")
+            yield f"127.0.0.1:{http}", f"127.0.0.1:{grpc}"
         process.terminate()
         assert process.wait(120) == 0, "tritonserver did not unload every model"
     finally:
@@ -82,16 +90,12 @@ def tritonserver(repository, folder):
 
 @pytest.fixture(scope="module")
 def triton(fp32_bundle, voices_folder, tmp_path_factory):
-    if not SITE:
-        pytest.skip("COSYEXPORT_TEST_TRITON names no folder with tritonserver")
     folder = tmp_path_factory.mktemp("triton")
     common = "triton", fp32_bundle, "-o", folder / "models", "--voices", voices_folder, "--default-voice", "ann"
     common += "--backend", "onnxruntime", "--batch-invariant", "--max-queue", MAX_QUEUE
     run(*common)
     run(*common, "--decoupled", "--model-name", "streaming", "--gpus", "none")
-    with pytest.MonkeyPatch.context() as patch, tritonserver(folder / "models", folder) as addresses:
-        patch.setattr(sys, "path", [*sys.path, SITE])  # last: only the client comes from there
-        patch.setenv("no_proxy", "127.0.0.1")
+    with tritonserver(folder / "models", folder) as addresses:
         yield addresses
 
 
@@ -233,6 +237,20 @@ def test_a_full_queue_refuses_and_cancelling_frees_it(triton):
         (refusal,) = refusals(triton, 1)
         assert "already running" in refusal
     wait_until(lambda: not refusals(triton, MAX_QUEUE), 60)
+
+
+def test_each_gpu_has_an_instance_that_speaks_with_tensorrt(gpu_bundle, tmp_path):
+    with cosyexport.Synthesizer.load(gpu_bundle) as tts:
+        asked = TEXT, tts.voice((WAVE, 16000), SAID)
+        whole, streamed = tts.speak(*asked, seed=1, **exactly(30)), list(tts.stream(*asked, seed=1, **exactly(30)))
+    run("triton", gpu_bundle, "-o", tmp_path / "models")
+    run("triton", gpu_bundle, "-o", tmp_path / "models", "--decoupled", "--model-name", "streaming", "--gpus", "0")
+    with tritonserver(tmp_path / "models", tmp_path) as triton:
+        values = RECIPE | {"seed": 1} | exactly(30)
+        assert_same_audio(infer(triton, values, "http"), whole)
+        assert_same_audio(np.concatenate(list(chunks(triton, values))), np.concatenate(streamed))
+    devices = re.findall(rb"cosyexport runs with tensorrt on cuda:(\d+)", (tmp_path / "log").read_bytes())
+    assert sorted(map(int, devices)) == [0, *range(torch.cuda.device_count())]
 
 
 def test_chosen_gpus_get_one_instance_each_and_no_secret_is_written(fp32_bundle, tmp_path):
