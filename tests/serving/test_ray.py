@@ -15,6 +15,7 @@ import pytest
 import requests
 import torch
 from servers import SAID, TEXT, Server, assert_same_audio, exactly, free_ports, recording, samples, wait_until
+from user_commands import refused
 
 from cosyexport import Synthesizer
 from cosyexport.errors import CosyExportError
@@ -33,6 +34,7 @@ def private_environment(home):
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
+        "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",
         "RAY_worker_niceness": "0",  # or they starve beside any other work
         "ORT_DISABLE_TELEMETRY": "1",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
@@ -127,6 +129,20 @@ def test_more_replicas_than_the_nodes_have_gpus_are_refused(two_nodes, fp32_bund
     *_, deploy = two_nodes
     done = deploy(fp32_bundle, "--replicas", "3")
     assert done.returncode == 2 and "2 GPUs for 3 replicas" in done.stderr, done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a node whose GPU is not there")
+def test_the_cause_of_a_replicas_failure_to_start_is_told(two_nodes, fp32_bundle):
+    """Last of those on these nodes: it replaces their deployment."""
+    *_, deploy = two_nodes
+    done = deploy(fp32_bundle, "--replicas", "1")
+    assert done.returncode == 2 and "failed: The device cuda cannot be used" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("option", ["--voices", "--default-voice"])
+def test_bad_voices_are_refused_before_the_cluster_is_touched(fp32_bundle, option, monkeypatch):
+    monkeypatch.delattr("ray.init")
+    assert f"{option} nobody" in refused("ray", fp32_bundle, option, "nobody")
 
 
 def test_each_gpu_has_a_replica_that_speaks_with_tensorrt(gpu_bundle, voices_folder):

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -82,6 +82,10 @@ class Setup:
     @cached_property
     def frontend(self) -> Frontend:
         return Frontend(self.contents.bundle.path("frontend"), self.contents.dims, self.chosen.device.index)
+
+    def on_cpu(self) -> Setup:
+        """For checks on behalf of a server: this machine may have no GPU, or its memory may be the server's."""
+        return replace(self, backend="onnxruntime", device="cpu")
 
     def only_voice(self) -> str | None:
         names = self.frontend.voice_names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from cosyexport.pipeline.speaking import Setup
 from cosyexport.progress import step
 from cosyexport.serving.app import make_app
 from cosyexport.serving.placement import flatten, unflatten
-from cosyexport.serving.service import Service
+from cosyexport.serving.service import Service, check_service
 from cosyexport.serving.settings import API_KEY_VARIABLE, Settings
 from cosyexport.serving.state import State
 
@@ -69,19 +70,34 @@ def _room(on_gpu: bool) -> int:
 
 def deploy(setup: Setup, settings: Settings, address: str, replicas: int | None, host: str, port: int) -> int:
     """Returns the number of replicas, once all are warm."""
+    check_service(setup.on_cpu(), settings)  # or an update would end a sound replica for one that cannot start
     try:
         with ray.init(address, log_to_driver=False, logging_level=logging.WARNING):
             count = _fitting(replicas, on_gpu=setup.device != "cpu")
             application = build(flatten(setup, settings) | {"replicas": count})
             serve.start(proxy_location="EveryNode", http_options={"host": host, "port": port})
             with step(f"Starting {count} replicas"):
-                serve.run(application, name=NAME)
+                _run(application)
             return count
     except ConnectionError as error:
         raise CosyExportError(f"There is no Ray cluster at {address}. Start one with `ray start --head`.") from error
     except (RuntimeError, RayServeException, ray.exceptions.RayError) as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise CosyExportError(f"The deployment failed: {cause} Ray's logs have the details.") from error
+        raise _failure(str(error)) from error
+
+
+def _run(application: serve.Application) -> None:
+    """Serve's error says only that replicas failed. Its status has their traceback."""
+    try:
+        serve.run(application, name=NAME)
+    except RuntimeError as error:
+        status = serve.status().applications.get(NAME)
+        messages = [deployment.message for deployment in status.deployments.values()] if status else []
+        raise _failure("\n".join([str(error), *messages])) from error
+
+
+def _failure(message: str) -> CosyExportError:
+    cause = re.sub(r"^cosyexport\.[\w.]+: ", "", message.strip().rpartition("\n")[2])
+    return CosyExportError(f"The deployment failed: {cause} Ray's logs have the details.")
 
 
 def _fitting(replicas: int | None, on_gpu: bool) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +33,8 @@ LEFT_OUT = "talker_api_key", "model_name", "max_body_mb", "client_timeout", "dra
 
 def write_repository(setup: Setup, settings: Settings, root: Path, decoupled: bool, gpus: str) -> Path:
     """Returns the model's folder. It names the bundle and the voices, and holds no copy of them."""
-    instances, here = (
-        _instances(gpus),
-        replace(setup, backend="onnxruntime", device="cpu"),
-    )
-    check_service(here, settings)  # on the CPU: this machine may not be the server
+    instances, here = _instances(gpus), setup.on_cpu()
+    check_service(here, settings)
     if not str(bundle := here.contents.bundle.root).isascii():
         raise CosyExportError(f"Triton's Python cannot load from {bundle}. Move the bundle to a path in ASCII.")
     name = settings.model_name or model_name(here)
