@@ -14,7 +14,7 @@ from cosyexport.engines.fused.vocoder_weights import CHANNEL_TILE, Block, Conv, 
 from cosyexport.exporters.vocoder import as_plain, fourier_bases
 from cosyexport.models.hift import MAX_MAGNITUDE, Decoder
 
-LAST_SLOPE = 0.01
+LAST_SLOPE = 0.01  # PyTorch's default, whatever the config's slope
 
 
 def pack_vocoder(decoder: Decoder) -> VocoderWeights:
@@ -52,9 +52,8 @@ def _side_by_side(blocks: list[Block]) -> Block:
 
 
 def _snake(alpha: Tensor) -> Tensor:
-    return _padded(torch.stack([torch.ones_like(alpha), torch.ones_like(alpha), 1 / (alpha + 1e-9), alpha / math.pi]))[
-        None
-    ]
+    ones = torch.ones_like(alpha)
+    return _padded(torch.stack([ones, ones, 1 / (alpha + 1e-9), alpha / math.pi]))[None]
 
 
 def _leaky(before: Any, slope: float, summed: int) -> Tensor:
@@ -64,8 +63,7 @@ def _leaky(before: Any, slope: float, summed: int) -> Tensor:
 
 def _conv(conv: Any) -> Conv:
     weight, (behind, _), stride, dilation = as_plain(conv)
-    taps = _padded(_padded(weight.permute(2, 0, 1)).mT)
-    return _alone(taps, _padded(conv.bias), behind, dilation, stride)
+    return _alone(_taps(weight), _padded(conv.bias), behind, dilation, stride)
 
 
 def _alone(taps: Tensor, bias: Tensor, behind: int, dilation: int = 1, stride: int = 1) -> Conv:
@@ -75,7 +73,7 @@ def _alone(taps: Tensor, bias: Tensor, behind: int, dilation: int = 1, stride: i
 def _upsampling(conv: nn.Module, rate: int) -> Conv:
     """On the steps before they are repeated or spaced out, where it has fewer taps and `rate` times the outputs."""
     weight, (behind, _), *_ = as_plain(conv)
-    taps, back = _padded(_padded(weight.permute(2, 0, 1)).mT), -(-behind // rate)
+    taps, back = _taps(weight), -(-behind // rate)
     phases = taps.new_zeros(back + (rate + len(taps) - 2 - behind) // rate + 1, taps.shape[1], rate, taps.shape[2])
     for phase in range(rate):
         for n, tap in enumerate(taps):
@@ -83,6 +81,11 @@ def _upsampling(conv: nn.Module, rate: int) -> Conv:
             if within == 0 or not isinstance(conv, nn.ConvTranspose1d):
                 phases[back + step, :, phase] += tap
     return _alone(phases.flatten(2), _padded(conv.get_parameter("bias")).repeat(rate), back)
+
+
+def _taps(weight: Tensor) -> Tensor:
+    """(outputs, inputs, taps) -> (taps, inputs, outputs), with both widths padded."""
+    return _padded(_padded(weight.permute(2, 0, 1)).mT)
 
 
 def _padded(tensor: Tensor) -> Tensor:

@@ -49,6 +49,10 @@ class Verdicts:
                 )
 
 
+def weights_gigabytes(contents: Contents, graph: str) -> float:
+    return 1.5 * contents.gigabytes(NETWORK_FILES[graph]) if graph in NETWORK_FILES else 0.5
+
+
 def scores_gigabytes(contents: Contents, spec: GraphSpec, backends: Sequence[Backend]) -> float:
     """A CPU holds an estimator's attention scores in float32, before and after the softmax."""
     if spec.network != "flow.estimator" or all(backend.device != CPU for backend in backends):
@@ -62,8 +66,7 @@ def graph_jobs(contents: Contents, backend: Backend, names: Sequence[str], verif
     def gigabytes(name: str) -> float:
         if name == "vocoder" and backend.specializes:
             return COMPILING_CONVOLUTIONS_GB
-        weights = 1.5 * contents.gigabytes(NETWORK_FILES[name]) if name in NETWORK_FILES else 0.5
-        return weights + scores_gigabytes(contents, contents.specs[name], [backend])
+        return weights_gigabytes(contents, name) + scores_gigabytes(contents, contents.specs[name], [backend])
 
     settle = partial(settle_graph, contents, backend, verify=verify)
     return [Job(f"The job for the {name} graph", partial(settle, name), gigabytes(name)) for name in names]

@@ -18,7 +18,7 @@ from cosyexport.pipeline.estimator import estimator_notes
 from cosyexport.pipeline.explain import audio_despite_failure, explain_report
 from cosyexport.pipeline.export import Export, exporting
 from cosyexport.pipeline.jobs import Job, run_jobs
-from cosyexport.pipeline.ladder import Verdicts, graph_jobs, settle_pipeline
+from cosyexport.pipeline.ladder import Verdicts, graph_jobs, settle_pipeline, weights_gigabytes
 from cosyexport.pipeline.parts import TALKER_POSITIONS, consumer_parts
 from cosyexport.pipeline.plans import Record, ladder_of
 from cosyexport.pipeline.reports import write_reports
@@ -81,8 +81,9 @@ def _verify(contents: Contents, target: Target) -> Report:
     wholes = [_pipeline_job(contents, *settling) for settling in graphs]
     fusing = _fused_jobs(contents, backends[0], wholes[0]) if names and backends[0].builds_plans else []
     parts = _part_jobs(contents, backends, report)
+    # Small jobs would otherwise keep a large one waiting for memory.
     largest_first = sorted((job for _, some in graphs for job in some), key=lambda job: -job.gigabytes)
-    jobs = [*largest_first, *wholes, *fusing, *parts]  # or small ones would keep a large one waiting for memory
+    jobs = [*largest_first, *wholes, *fusing, *parts]
     results = dict(zip(jobs, run_jobs(jobs), strict=True))
     contents.reload()
     for backend, job in zip(backends, wholes, strict=False):
@@ -103,7 +104,7 @@ def _verify(contents: Contents, target: Target) -> Report:
 
 def _pipeline_job(contents: Contents, backend: Backend, graphs: list[Job]) -> Job:
     check = partial(_check_pipeline, contents, backend)
-    return Job(f"The pipeline's check with {backend}", check, 1.5 * contents.gigabytes("llm"), graphs)
+    return Job(f"The pipeline's check with {backend}", check, weights_gigabytes(contents, "talker"), graphs)
 
 
 def _check_pipeline(contents: Contents, backend: Backend, *records: Record) -> Verdicts:
@@ -112,7 +113,7 @@ def _check_pipeline(contents: Contents, backend: Backend, *records: Record) -> V
 
 def _fused_jobs(contents: Contents, backend: Backend, whole: Job) -> list[Job]:
     """They follow the pipeline's check, in which a graph may still step down."""
-    check, memory = partial(fused.check_fused, contents, backend), 1.5 * contents.gigabytes("llm")
+    check, memory = partial(fused.check_fused, contents, backend), weights_gigabytes(contents, "talker")
     return [Job(f"The check of the fused {name}", partial(check, name), memory, [whole]) for name in fused.WEIGHTS]
 
 
