@@ -11,28 +11,13 @@ from cosyexport import CosyExportError, Synthesizer
 from cosyexport.bundle.store import Bundle
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import OnnxRunner
-from cosyexport.pipeline import fused, ladder, load, verify
+from cosyexport.pipeline import ladder, load, verify
 from cosyexport.runtime.sampling import sample
 from cosyexport.validators.checks import Subject
 
 pytest.importorskip("triton")
 BOTH = {"talker-fused", "vocoder-fused"}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_trials():
-    trials = ladder.graph_trials
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (ladder, fused):
-            patch.setattr(module, "graph_trials", lambda *a, **_: (t for t in trials(*a[:4]) if t.name == "odd length"))
-        yield
-
-
-@pytest.fixture(scope="module")
-def verified(fp16_bundle, tmp_path_factory, few_trials):
-    contents = copy_of(fp16_bundle, tmp_path_factory.mktemp("verified") / "bundle")
-    ladder.ready_verdicts(contents, gpu := FakeGpu()).require_pass(gpu)
-    return contents
+pytestmark = pytest.mark.usefixtures("few_trials")
 
 
 @pytest.fixture

@@ -20,27 +20,7 @@ from cosyexport.pipeline.contents import Contents
 from cosyexport.pipeline.ladder import ready_verdicts, settle_graph
 from cosyexport.pipeline.plans import Slot
 
-
-@pytest.fixture(scope="module", autouse=True)
-def few_trials():
-    """The graphs' own checks are tested elsewhere."""
-    trials = ladder.graph_trials
-
-    def few(*arguments, **options):
-        return (trial for trial in trials(*arguments[:4]) if trial.name == "odd length")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladder, "graph_trials", few)
-        patch.setattr(fused, "graph_trials", few)
-        yield
-
-
-@pytest.fixture(scope="module")
-def verified(fp16_bundle, tmp_path_factory, few_trials):
-    contents = copy_of(fp16_bundle, tmp_path_factory.mktemp("verified") / "bundle")
-    ready_verdicts(contents, gpu := FakeGpu()).require_pass(gpu)
-    assert len(gpu.built) == 6
-    return contents
+pytestmark = pytest.mark.usefixtures("few_trials")
 
 
 @pytest.fixture
@@ -48,9 +28,8 @@ def contents(verified, tmp_path):
     return copy_of(verified.bundle.root, tmp_path / "bundle")
 
 
-def use(monkeypatch, gpu, fusing=False):
-    if not fusing:  # Triton's interpreter would take minutes
-        monkeypatch.setattr(fused, "why_not_fused", lambda *_: "Not in this test.")
+def use(monkeypatch, gpu):
+    monkeypatch.setattr(fused, "why_not_fused", lambda *_: "Not in this test.")  # the interpreter would take minutes
     for module in (load, verify):
         monkeypatch.setattr(module, "available_backends", lambda *_: [gpu])
     return gpu
