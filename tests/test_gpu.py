@@ -1,4 +1,4 @@
-"""The runtime on TensorRT, which CI cannot run.
+"""The runtime on TensorRT, and on ONNX Runtime where that has CUDA. CI cannot run either.
 
 Name a bundle in COSYEXPORT_TEST_GPU_BUNDLE. If it is of a stand-in with seed 0, name its golden file in
 COSYEXPORT_TEST_GPU_GOLDEN too.
@@ -6,25 +6,30 @@ COSYEXPORT_TEST_GPU_GOLDEN too.
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from voices import TEXT, error, exactly, flow_voice
+from talker_server import START_SECONDS, serving
+from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import Synthesizer
 from cosyexport.checkpoint.standin import uniform
+from cosyexport.engines.onnx_runtime import has_cuda
 from cosyexport.validators.whole import forced_logits
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_BUNDLE")
 pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
+BACKENDS = ["auto", "tensorrt", *(["onnxruntime"] if has_cuda() else [])]
 
 
-@pytest.fixture(scope="module", params=["auto", "tensorrt"])
+@pytest.fixture(scope="module", params=BACKENDS)
 def tts(request):
     with Synthesizer.load(BUNDLE, request.param) as synthesizer:
-        assert synthesizer.backend == "tensorrt"
+        assert synthesizer.backend == request.param.replace("auto", "tensorrt")
+        assert synthesizer.device.startswith("cuda")
         yield synthesizer
 
 
@@ -78,6 +83,8 @@ def test_a_seed_gives_the_same_audio_every_time(tts, golden):
 
 def test_no_replay_reads_the_hosts_ordinary_memory(tts, golden):
     """An engine's copy from there would be replayed long after that memory had been reused."""
+    if tts.backend != "tensorrt":
+        pytest.skip("only engines are replayed")
     voice = flow_voice(golden, 100)
     tts.speak(TEXT, voice, seed=0, **exactly(30))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -92,7 +99,42 @@ def test_long_speech_and_arriving_text(tts, golden):
     assert sum(map(len, tts.stream(iter(TEXT), voice, seed=0, **exactly(200)))) == 200 * 960
 
 
-@pytest.mark.parametrize("backend", ["auto", "tensorrt"])
+def test_a_new_voice_is_the_originals(tts, golden):
+    voice = recorded_voice(tts, golden)
+    assert voice.tokens.tolist() == golden["voice.tokens"][0].tolist()
+    assert error(voice.speaker, golden["voice.speaker"][0]) < 1e-4
+
+
+def test_voices_are_encoded_while_new_shapes_are_recorded(tts, golden):
+    wave = golden["frontend.pcm_24k"].numpy() / 32768
+
+    def speak(n):
+        voice = tts.voice((np.resize(wave, 24000 + 7000 * n), 24000), "The rain.")
+        return sum(map(len, tts.stream(TEXT, voice, seed=n, **exactly(30 + n))))
+
+    assert at_once(speak) == [(30 + n) * 960 for n in range(16)]
+
+
+@pytest.fixture(scope="module")
+def talker_url(tmp_path_factory):
+    if not (folder := Path(BUNDLE, "talker-hf").absolute()).exists():
+        pytest.skip("the bundle has no talker-hf/")
+    with serving(folder, tmp_path_factory.mktemp("served")) as url:
+        yield url
+
+
+def test_a_remote_talkers_tokens_are_spoken_on_the_gpu(tts, talker_url, golden):
+    backend = "auto" if "vocoder-fused" in tts.precisions else tts.backend
+    voice, request = flow_voice(golden), {"temperature": 0, **exactly(40)}
+    with Synthesizer.load(BUNDLE, backend, talker_url=talker_url, talker_timeout=START_SECONDS) as far:
+        assert far.precisions == {name: rung for name, rung in tts.precisions.items() if "talker" not in name}
+        tokens = far.tokens(TEXT, voice, **request)
+        assert np.array_equal(far.speak(TEXT, voice, **request), tts.vocode(tts.mel(tokens, voice)))
+        streams = at_once(lambda _: np.concatenate(list(far.stream(TEXT, voice, **request))), 3)
+    assert all(len(audio) == 40 * 960 and 0 < np.abs(audio).max() <= 1 for audio in streams)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend):
     with Synthesizer.load(BUNDLE, backend, batch_invariant=True) as tts:
 
