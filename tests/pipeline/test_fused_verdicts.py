@@ -1,6 +1,8 @@
 """When the fused kernels are used. They have their own tests: here the graphs stand in for them."""
 
+import inspect
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ from cosyexport import CosyExportError, Synthesizer
 from cosyexport.bundle.store import Bundle
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import OnnxRunner
-from cosyexport.pipeline import ladder, load, verify
+from cosyexport.exporters import fused_vocoder, fused_weights
+from cosyexport.pipeline import fused, ladder, load, verify
 from cosyexport.runtime.sampling import sample
 from cosyexport.validators.checks import Subject
 
@@ -108,3 +111,14 @@ def test_a_remote_talker_never_opens_the_local_one(contents, gpu, monkeypatch):
     assert not with_a_remote_talker()
     assert in_use(contents) == BOTH
     assert with_a_remote_talker() == {"vocoder-fused"}
+
+
+def test_a_verdict_ends_with_a_change_to_any_code_that_packs_weights(contents, gpu, monkeypatch):
+    used = (inspect.getmodule(value) for module in (fused_vocoder, fused_weights) for value in vars(module).values())
+    files = {Path(module.__file__) for module in used if module and module.__name__.startswith("cosyexport.exporters")}
+    engine, read = ladder.ready_verdicts(contents, gpu).records["vocoder"], Path.read_bytes
+    before = fused._unjudged(contents, gpu, engine)
+    assert len(files) > 2
+    for file in files:
+        monkeypatch.setattr(Path, "read_bytes", lambda path, changed=file: read(path) + b"#" * (path == changed))
+        assert fused._unjudged(contents, gpu, engine) != before, file

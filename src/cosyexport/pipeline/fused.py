@@ -34,7 +34,7 @@ from cosyexport.validators.whole import BLAMED, check_pipeline
 
 BACKEND = "triton"
 WEIGHTS = {"talker": "llm", "vocoder": "hift"}  # of each graph that has such kernels
-SOURCES = "engines/fused/*.py", "exporters/fused_*.py"
+SOURCES = "engines/fused/*.py", "exporters/fused_*.py", "exporters/vocoder.py"  # the kernels, and what packs for them
 MIN_CAPABILITY = 8, 0
 
 
