@@ -12,7 +12,8 @@ from user_commands import refused
 from cosyexport import CosyExportError
 from cosyexport.engines import backends, onnx_runtime, trt_build
 from cosyexport.engines.backends import available_backends
-from cosyexport.engines.runner import EngineError
+from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
+from cosyexport.errors import MachineError
 from cosyexport.pipeline.contents import Contents
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.spec import Limits
@@ -80,7 +81,24 @@ def test_the_fastest_back_end_comes_first(monkeypatch, name, device, expected):
         monkeypatch.setattr(torch.cuda, function, lambda value=value: value)
     monkeypatch.setattr(trt_build, "installed_package", lambda: "tensorrt")
     monkeypatch.setattr(onnx_runtime, "has_cuda", lambda: True)
-    assert [backend.name for backend in available_backends(name, device)] == expected
+    found = available_backends(name, device)
+    assert [backend.name for backend in found] == expected
+    assert [backend.varies_by_shape for backend in found] == [kind != "onnxruntime" for kind in expected]
+
+
+@pytest.mark.parametrize(("cause", "kind"), [("NO_KERNEL", EngineError), ("out of memory", MachineError)])
+def test_a_cuda_error_keeps_its_cause_and_loses_the_machines_name(monkeypatch, tmp_path, cause, kind):
+    """Reports hold these messages, and are published."""
+    signature = "call.cc:117 std::conditional_t<THRW, void> CudaCall(ERRTYPE, int) [with bool THRW = true; T = void] "
+
+    def refuse(*_, **__):
+        raise RuntimeError(f"Conv node: {signature * 2}failure 8: {cause} ; GPU=0 ; hostname=desk ; line=2\n{{[1]}}")
+
+    monkeypatch.setattr("onnxruntime.InferenceSession", refuse)
+    with pytest.raises(kind) as raised:
+        onnx_runtime.open_session(tmp_path / "flow.onnx", backends.CPU)
+    said = str(raised.value).removesuffix(f" {MEMORY_REMEDY}")
+    assert said == f"ONNX Runtime cannot load flow.onnx: Conv node: failure 8: {cause} ; GPU=0"
 
 
 @given(st.builds(Limits, st.integers(16, 15000), st.integers(1, 256), st.integers(128, 32768)), st.data())

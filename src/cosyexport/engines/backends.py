@@ -51,6 +51,11 @@ class Backend:
         return False
 
     @property
+    def varies_by_shape(self) -> bool:
+        """On a GPU each shape may get other kernels, or none, so parity tries all that the runtime uses."""
+        return self.builds_plans or self.device != CPU
+
+    @property
     def key(self) -> str:
         """Its folder in a bundle's `engines/`. Plans and verdicts hold for one key alone."""
         return re.sub(r"[^a-z0-9.]+", "-", f"{self.device_name} {self.library}".lower()).strip("-")

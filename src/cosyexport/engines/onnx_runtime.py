@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,17 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import bind, engine_failure
-from cosyexport.errors import MachineError
+from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.profiles.spec import GraphSpec, Rung
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+CUDA_OPTIONS = {
+    "use_tf32": 0,  # it would flip a recording's tokens, and miss float32's tolerances
+    "cudnn_conv_algo_search": "HEURISTIC",  # shapes change too often to be worth tuning for
+    "cudnn_conv1d_pad_to_nc1d": 1,  # in the other layout, cuDNN 9.19 has no fp16 kernel for some dilated convolutions
+}
+# What a CUDA error holds beside its cause: C++ signatures, the machine's name, and cuDNN's whole graph.
+_CLUTTER = re.compile(r"\S+:\d+ [^\[\n]*\[with [^\]]*\] | ; hostname=.*", re.DOTALL)
 _ELEMENT_TYPES = {
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float16: onnx.TensorProto.FLOAT16,
@@ -28,6 +36,15 @@ def has_cuda() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
+def cuda_provider(index: int) -> tuple[str, dict[str, object]]:
+    onnxruntime.set_default_logger_severity(3)  # or each session warns that its provider is built in, not a plugin
+    return CUDA_PROVIDER, {"device_id": index, **CUDA_OPTIONS}
+
+
+def _failure(what: str, error: Exception) -> SynthesisError:
+    return engine_failure(f"ONNX Runtime {what}: {_CLUTTER.sub('', str(error))}")
+
+
 def open_session(graph: Path, device: torch.device) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
@@ -36,12 +53,11 @@ def open_session(graph: Path, device: torch.device) -> onnxruntime.InferenceSess
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    cuda = CUDA_PROVIDER, {"device_id": device.index, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
-    providers: list[Any] = [cuda] if device.type == "cuda" else ["CPUExecutionProvider"]
+    providers: list[Any] = [cuda_provider(device.index)] if device.type == "cuda" else ["CPUExecutionProvider"]
     try:
         session = onnxruntime.InferenceSession(str(graph), options, providers=providers)
     except Exception as error:  # its errors share no base class
-        raise engine_failure(f"ONNX Runtime cannot load {graph.name}: {error}") from error
+        raise _failure(f"cannot load {graph.name}", error) from error
     if device.type == "cuda" and CUDA_PROVIDER not in session.get_providers():
         raise MachineError(
             "ONNX Runtime could not start its CUDA provider. Install the onnxruntime-gpu built for your CUDA version, "
@@ -71,5 +87,5 @@ class OnnxRunner:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
         except Exception as error:
-            raise engine_failure(f"ONNX Runtime failed in the {self.spec.name} graph: {error}") from error
+            raise _failure(f"failed in the {self.spec.name} graph", error) from error
         return outputs

@@ -97,7 +97,7 @@ def _find(slot: Slot, record: Record, rung: Rung, folder: Path) -> Finding:
         graph_tolerance(runner, contents.cases, backend.rounds_to_tf32),
     )
     fault = first_fault(
-        runner, graph_trials(runner, contents.cases, contents.dims, embeddings, backend.builds_plans), limit
+        runner, graph_trials(runner, contents.cases, contents.dims, embeddings, backend.varies_by_shape), limit
     )
     del runner
     if fault is None:

@@ -122,9 +122,8 @@ def _verify(slot: Slot, record: Record, is_last: bool) -> Record:
     contents, backend = slot.contents, slot.backend
     with step(f"Verifying the {record.graph} graph in {record.rung} with {backend}"), own_stream(backend.device):
         runner = slot.open(record)
-        trials = graph_trials(
-            runner, contents.cases, contents.dims, partial(contents.embeddings, backend.device), backend.builds_plans
-        )
+        embeddings = partial(contents.embeddings, backend.device)
+        trials = graph_trials(runner, contents.cases, contents.dims, embeddings, backend.varies_by_shape)
         limit = graph_tolerance(runner, contents.cases, backend.rounds_to_tf32)
         save = partial(save_failure, slot, record, runner, limit) if is_last else None
         checks = check_graph(runner, Subject(record.graph, backend.name, record.rung), trials, limit, save)

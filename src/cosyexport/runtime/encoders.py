@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from torch import Tensor
 
+from cosyexport.engines.onnx_runtime import CUDA_PROVIDER, cuda_provider, has_cuda
 from cosyexport.errors import CosyExportError
 from cosyexport.models.features import ENCODER_RATE, HOP_SAMPLES, kaldi_fbank, whisper_mel
 from cosyexport.progress import bar, log
@@ -24,7 +26,6 @@ MAX_PIECE_SAMPLES = int(MAX_PROMPT_SECONDS * ENCODER_RATE)
 CUT_SEARCH_SAMPLES = 10 * ENCODER_RATE  # a piece ends at the quietest point of its last ten seconds
 MIN_TAIL_SAMPLES = ENCODER_RATE
 PAUSE_TOKENS = 4  # loudness is measured over this many tokens
-CUDA = "CUDAExecutionProvider"
 
 
 class PromptEncoders:
@@ -76,17 +77,12 @@ class _Network:
 
 
 def _open_session(path: Path, cuda_device: int | None) -> Any:
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to running requests
-    providers: list[Any] = ["CPUExecutionProvider"]
-    on_cuda = cuda_device is not None and CUDA in onnxruntime.get_available_providers()
-    if on_cuda:  # TF32 would flip tokens, and every recording has a new shape that is not worth tuning for
-        providers.insert(0, (CUDA, {"device_id": cuda_device, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
+    on_cuda = [cuda_provider(cuda_device)] if cuda_device is not None and has_cuda() else []
     with NO_CAPTURE if on_cuda else nullcontext():  # starting the CUDA provider waits for the whole device
-        session = onnxruntime.InferenceSession(str(path), options, providers=providers)
-    if on_cuda and CUDA not in session.get_providers():
+        session = onnxruntime.InferenceSession(str(path), options, providers=[*on_cuda, "CPUExecutionProvider"])
+    if on_cuda and CUDA_PROVIDER not in session.get_providers():
         log.warning("%s runs on the CPU: ONNX Runtime could not start CUDA. See `cosyexport doctor`.", path.name)
     return session
