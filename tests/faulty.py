@@ -2,12 +2,15 @@
 
 import json
 import os
+import resource
 import shutil
+import signal
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from cosyexport.bundle.store import Bundle
 from cosyexport.files import write_atomically
 from cosyexport.pipeline.contents import Contents, graph_file
 
@@ -55,3 +58,17 @@ def ignore_lengths(graph, data):
         node.input[:] = ["endless" if name == "lengths" else name for name in node.input]
     graph.initializer.append(numpy_helper.from_array(np.array(2**20, dtype=np.int32), "far"))
     graph.node.insert(0, onnx.helper.make_node("Add", ["lengths", "far"], ["endless"]))
+
+
+def crash_at_first(root, tries, crashes, number):
+    """Crashes its process so many times, in the middle of adding to a bundle. Then it returns its count of tries."""
+    with tries.open("a") as file:
+        file.write(".")
+    count = len(tries.read_text())
+    with Bundle.open(root).adding() as scratch:
+        (scratch / "notes").mkdir()
+        (scratch / f"notes/{count}.txt").write_text("half")
+        if count <= crashes:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(number)
+    return count

@@ -2,14 +2,10 @@
 
 import errno
 import json
-import os
-import shlex
 import shutil
 import signal
 import sys
-import time
 import zipfile
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,7 +19,6 @@ from cosyexport.exporters.graphs import export_graph
 from cosyexport.files import sha256_of
 from cosyexport.pipeline import export, parts
 from cosyexport.pipeline.contents import Contents
-from cosyexport.pipeline.jobs import Job, run_jobs
 from cosyexport.validators.checks import Subject
 
 QUICK = "--only", "talker-vllm", "--max-frames", 16, "--max-batch", 1, "--max-context", 128
@@ -134,40 +129,3 @@ def test_a_folder_that_is_no_bundle_is_left_alone(tiny_folder, tmp_path):
 )
 def test_bad_options(option, value, tmp_path):
     assert option in refused("all", "demo", "-o", tmp_path / "bundle", option, value)
-
-
-@pytest.fixture
-def two_workers(monkeypatch):
-    monkeypatch.setenv("COSYEXPORT_JOBS", "2")
-
-
-def test_jobs_in_processes_give_their_results_in_order(two_workers, fp32_bundle):
-    jobs = [
-        Job("first", partial(Contents.gigabytes, Contents.open(fp32_bundle), "llm")),
-        Job("second", partial(abs, -3)),
-    ]
-    assert run_jobs(jobs) == [job.call() for job in jobs]
-
-
-@pytest.mark.parametrize("workers", ["1", "3"])
-def test_a_job_gets_the_results_of_those_it_needs(monkeypatch, workers):
-    monkeypatch.setenv("COSYEXPORT_JOBS", workers)
-    base, exponent = Job("base", partial(abs, -2)), Job("exponent", partial(abs, -5))
-    assert run_jobs([exponent, base, Job("power", pow, needs=[base, exponent])]) == [5, 2, 32]
-
-
-def test_jobs_that_would_not_fit_the_machine_together_take_turns(two_workers, monkeypatch, tmp_path):
-    monkeypatch.setattr("cosyexport.pipeline.jobs.MEMORY_SHARE", 1e-3)
-    slow = Job("slow", partial(os.system, f"sleep 2; touch {shlex.quote(str(tmp_path / 'done'))}"))
-    assert run_jobs([slow, Job("look", (tmp_path / "done").exists)]) == [0, True]
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [(partial(Bundle.open, "nowhere"), "not a bundle"), (partial(signal.raise_signal, signal.SIGKILL), "Bad died")],
-)
-def test_a_failing_job_stops_the_others(two_workers, call, message):
-    began = time.monotonic()
-    with pytest.raises(CosyExportError, match=message):
-        run_jobs([Job("Slow", partial(time.sleep, 300)), Job("Bad", call)])
-    assert time.monotonic() - began < 200

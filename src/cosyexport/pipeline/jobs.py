@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ MEMORY_GB = 14.0
 MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
+CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory ends in SIGKILL
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,8 @@ def run_jobs(jobs: Sequence[Job]) -> list[Any]:
 
 
 def _side_by_side(jobs: Sequence[Job], workers: int, results: dict[Job, Any]) -> None:
-    waiting, running, budget = list(jobs), list[_Child](), _memory_budget()
+    """A job that crashes gets a second try: verifying an engine has, rarely, and the whole export would be lost."""
+    waiting, running, crashed, budget = list(jobs), list[_Child](), set[Job](), _memory_budget()
     with tempfile.TemporaryDirectory(prefix="cosyexport-") as folder:
         try:
             while waiting or running:
@@ -82,7 +85,13 @@ def _side_by_side(jobs: Sequence[Job], workers: int, results: dict[Job, Any]) ->
                         waiting.remove(job)
                 time.sleep(0.1)
                 for child in [child for child in running if child.process.poll() is not None]:
-                    results[child.job] = child.result()
+                    if child.crashed and child.job not in crashed:
+                        log.warning("%s crashed (%s). It gets one more try.", child.job.name, child.ending)
+                        child.stop()
+                        crashed.add(child.job)
+                        waiting.insert(0, child.job)
+                    else:
+                        results[child.job] = child.result()
                     running.remove(child)
         finally:
             for child in running:
@@ -93,20 +102,34 @@ class _Child:
     """Started as a module, not by `multiprocessing`, which would run the user's main script again."""
 
     def __init__(self, job: Job, call: Callable[[], Any], file: Path) -> None:
-        self.job, self._file = job, file
-        self._file.write_bytes(pickle.dumps(call))
-        command = [sys.executable, "-P", "-m", __name__, str(self._file), str(log.getEffectiveLevel())]
+        self.job, self._answer = job, file.with_suffix(".result")
+        file.write_bytes(pickle.dumps(call))
+        command = [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(file), str(log.getEffectiveLevel())]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stderr__, env=environment)
 
+    @property
+    def crashed(self) -> bool:
+        return self.process.returncode in CRASHES and not self._answer.exists()
+
+    @property
+    def ending(self) -> str:
+        status = self.process.returncode
+        return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+
     def result(self) -> Any:
         self.stop()
-        if not (answer := self._file.with_suffix(".result")).exists():
+        if self.crashed:
             raise CosyExportError(
-                f"{self.job.name} died with status {self.process.returncode}. If memory ran out, "
+                f"{self.job.name} crashed again ({self.ending}), with the stack above. "
+                "Try another version of the library that it was calling, or another back end."
+            )
+        if not self._answer.exists():
+            raise CosyExportError(
+                f"{self.job.name} died ({self.ending}). If memory ran out, "
                 f"set {WORKERS_VARIABLE}=1 to run one job at a time."
             )
-        value, error = pickle.loads(answer.read_bytes())
+        value, error = pickle.loads(self._answer.read_bytes())
         if error is not None:
             raise error
         return value
