@@ -135,7 +135,8 @@ def test_a_remote_talkers_tokens_are_spoken_on_the_gpu(tts, talker_url, golden):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend):
+def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend, request):
+    request.applymarker(pytest.mark.xfail(backend == "onnxruntime", reason="a limit: see Seeds in docs/runtime.md"))
     with Synthesizer.load(BUNDLE, backend, batch_invariant=True) as tts:
 
         def speak(n):

@@ -56,6 +56,11 @@ class Backend:
         return self.builds_plans or self.device != CPU
 
     @property
+    def is_batch_invariant(self) -> bool:
+        """Whether, at one shape, a row's result is the same bit for bit wherever it lies in the batch."""
+        return self.builds_plans or self.device == CPU
+
+    @property
     def key(self) -> str:
         """Its folder in a bundle's `engines/`. Plans and verdicts hold for one key alone."""
         return re.sub(r"[^a-z0-9.]+", "-", f"{self.device_name} {self.library}".lower()).strip("-")

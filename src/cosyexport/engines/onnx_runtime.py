@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime
@@ -17,11 +16,12 @@ from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.profiles.spec import GraphSpec, Rung
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+# Leave cudnn_conv1d_pad_to_nc1d off: with it, cuDNN 9.19 rounds some float32 convolutions to TF32 all the same.
 CUDA_OPTIONS = {
     "use_tf32": 0,  # it would flip a recording's tokens, and miss float32's tolerances
     "cudnn_conv_algo_search": "HEURISTIC",  # shapes change too often to be worth tuning for
-    "cudnn_conv1d_pad_to_nc1d": 1,  # in the other layout, cuDNN 9.19 has no fp16 kernel for some dilated convolutions
 }
+LOG_ERRORS, LOG_FATAL = 3, 4
 # What a CUDA error holds beside its cause: C++ signatures, the machine's name, and cuDNN's whole graph.
 _CLUTTER = re.compile(r"\S+:\d+ [^\[\n]*\[with [^\]]*\] | ; hostname=.*", re.DOTALL)
 _ELEMENT_TYPES = {
@@ -36,9 +36,16 @@ def has_cuda() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
-def cuda_provider(index: int) -> tuple[str, dict[str, object]]:
-    onnxruntime.set_default_logger_severity(3)  # or each session warns that its provider is built in, not a plugin
-    return CUDA_PROVIDER, {"device_id": index, **CUDA_OPTIONS}
+def new_session(graph: Path, options: onnxruntime.SessionOptions, gpu: int | None) -> onnxruntime.InferenceSession:
+    """It is on the CPU if CUDA does not start, and ONNX Runtime then logs why."""
+    if gpu is None:
+        return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    onnxruntime.set_default_logger_severity(LOG_ERRORS)  # or it warns that the provider is built in, not a plugin
+    try:
+        cuda = CUDA_PROVIDER, {"device_id": gpu, **CUDA_OPTIONS}
+        return onnxruntime.InferenceSession(str(graph), options, providers=[cuda, "CPUExecutionProvider"])
+    finally:
+        onnxruntime.set_default_logger_severity(LOG_FATAL)  # a run logs each cuDNN plan that it passes over as an error
 
 
 def _failure(what: str, error: Exception) -> SynthesisError:
@@ -47,15 +54,14 @@ def _failure(what: str, error: Exception) -> SynthesisError:
 
 def open_session(graph: Path, device: torch.device) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # failures arrive as exceptions
+    options.log_severity_level = LOG_FATAL  # failures arrive as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
     # Several sessions take turns on the same cores, and an arena would keep the longest call's memory for ever.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    providers: list[Any] = [cuda_provider(device.index)] if device.type == "cuda" else ["CPUExecutionProvider"]
     try:
-        session = onnxruntime.InferenceSession(str(graph), options, providers=providers)
+        session = new_session(graph, options, device.index if device.type == "cuda" else None)
     except Exception as error:  # its errors share no base class
         raise _failure(f"cannot load {graph.name}", error) from error
     if device.type == "cuda" and CUDA_PROVIDER not in session.get_providers():

@@ -57,6 +57,8 @@ class Synthesizer(Speaker):
         """
         whole_number("max_queue", max_queue, 1)
         chosen = available_backends(backend, device)[0]
+        if batch_invariant and not chosen.is_batch_invariant:
+            log.warning("With %s, audio may depend on other requests even in batch-invariant mode.", chosen)
         contents = find_bundle(bundle, revision, [chosen.key])
         contents.require_runtime()
         contents.bundle.check_sizes()

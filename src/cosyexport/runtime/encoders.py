@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 from torch import Tensor
 
-from cosyexport.engines.onnx_runtime import CUDA_PROVIDER, cuda_provider, has_cuda
+from cosyexport.engines.onnx_runtime import CUDA_PROVIDER, LOG_ERRORS, has_cuda, new_session
 from cosyexport.errors import CosyExportError
 from cosyexport.models.features import ENCODER_RATE, HOP_SAMPLES, kaldi_fbank, whisper_mel
 from cosyexport.progress import bar, log
@@ -78,11 +78,11 @@ class _Network:
 
 def _open_session(path: Path, cuda_device: int | None) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = LOG_ERRORS
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to running requests
-    on_cuda = [cuda_provider(cuda_device)] if cuda_device is not None and has_cuda() else []
+    on_cuda = cuda_device is not None and has_cuda()
     with NO_CAPTURE if on_cuda else nullcontext():  # starting the CUDA provider waits for the whole device
-        session = onnxruntime.InferenceSession(str(path), options, providers=[*on_cuda, "CPUExecutionProvider"])
+        session = new_session(path, options, cuda_device if on_cuda else None)
     if on_cuda and CUDA_PROVIDER not in session.get_providers():
         log.warning("%s runs on the CPU: ONNX Runtime could not start CUDA. See `cosyexport doctor`.", path.name)
     return session
