@@ -28,7 +28,7 @@ MEMORY_GB = 14.0
 MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
-CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory ends in SIGKILL
+CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory usually ends in SIGKILL
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def run_jobs(jobs: Sequence[Job]) -> list[Any]:
 
 
 def _side_by_side(jobs: Sequence[Job], workers: int, results: dict[Job, Any]) -> None:
-    """A job that crashes gets a second try: verifying an engine has, rarely, and the whole export would be lost."""
+    """A job that crashes in native code gets a second try, since the whole export would be lost with it."""
     waiting, running, crashed, budget = list(jobs), list[_Child](), set[Job](), _memory_budget()
     with tempfile.TemporaryDirectory(prefix="cosyexport-") as folder:
         try:
