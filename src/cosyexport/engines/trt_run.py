@@ -33,6 +33,11 @@ class TrtRunner:
                 raise failure(f"load {plan.name}")
             self._config = self._rtx_config(kernel_cache) if is_rtx() else None
 
+    def __del__(self) -> None:
+        """Free each of TensorRT's objects before what it was made from. Its bindings do not see to that for all."""
+        for name in ("_contexts", "_config", "_kernels", "_engine", "_runtime"):
+            vars(self).pop(name, None)
+
     def _rtx_config(self, kernel_cache: Path | None) -> Any:
         trt = tensorrt()
         config = self._engine.create_runtime_config()
