@@ -54,8 +54,9 @@ def test_the_stages_match_the_original(tts):
         errors[key] = error(mel, golden[f"flow.{key}"][0])
     assert max(errors.values()) < limit(tts), errors
     if "hift.mel" in golden:
-        audio = tts.vocode(golden["hift.mel"][0], uniform("hift/source_noise", (1, 24000, 9), 0)[0])
-        errors["audio"] = error(audio, golden["hift.audio"][0])
+        noise = uniform("hift/source_noise", (1, 24000, 9), 0)[0]
+        noise = noise if tts._dims.vocoder.causal else (noise - 0.5) * 12**0.5  # CosyVoice 2's has unit variance
+        errors["audio"] = error(tts.vocode(golden["hift.mel"][0], noise), golden["hift.audio"][0])
         assert errors["audio"] < (1e-2 if tts.precisions["vocoder"].startswith("fp32") else 3e-2)
     print(errors)
 
@@ -135,8 +136,7 @@ def test_a_remote_talkers_tokens_are_spoken_on_the_gpu(tts, talker_url, golden):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend, request):
-    request.applymarker(pytest.mark.xfail(backend == "onnxruntime", reason="a limit: see Seeds in docs/runtime.md"))
+def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend):
     with Synthesizer.load(BUNDLE, backend, batch_invariant=True) as tts:
 
         def speak(n):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from user_commands import refused
 
-from cosyexport import CosyExportError, Synthesizer
+from cosyexport import CosyExportError
 from cosyexport.engines import backends, onnx_runtime, trt_build
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
@@ -84,14 +84,7 @@ def test_the_fastest_back_end_comes_first(monkeypatch, name, device, expected):
     found = available_backends(name, device)
     assert [backend.name for backend in found] == expected
     assert [backend.varies_by_shape for backend in found] == [kind != "onnxruntime" for kind in expected]
-    assert [backend.is_batch_invariant for backend in found] == [kind != "onnxruntime-cuda" for kind in expected]
-
-
-def test_a_back_end_that_is_not_batch_invariant_says_so(fp32_bundle, monkeypatch, caplog):
-    monkeypatch.setattr(backends.Backend, "is_batch_invariant", False)
-    for asked in False, True:
-        Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", batch_invariant=asked).close()
-        assert ("even in batch-invariant mode" in caplog.text) == asked
+    assert [backend.rows_are_alike for backend in found] == [kind != "onnxruntime-cuda" for kind in expected]
 
 
 @without_gpu

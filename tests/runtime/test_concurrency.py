@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from voices import TEXT, error, exactly, flow_voice
 
 from cosyexport import BusyError, CosyExportError, Synthesizer, Voice
+from cosyexport.engines.backends import Backend
 from cosyexport.runtime.flow import FlowStream
 from cosyexport.runtime.renderer import Render
 from cosyexport.runtime.windows import Window
@@ -90,6 +92,22 @@ def test_batch_invariant_audio_is_equal_bit_for_bit(fp16_bundle, golden, monkeyp
         for expected, future in zip(alone, together(calls), strict=True):
             assert np.array_equal(future.result(), expected)
         assert len({shape for new, shape in shapes if new == 1}) == 1
+
+
+def test_batch_invariant_audio_is_equal_where_a_result_depends_on_its_row(fp32_bundle, golden, monkeypatch):
+    def differ_by_row(inputs, outputs):
+        outputs["logits"][1:].neg_()
+
+    monkeypatch.setattr(Backend, "rows_are_alike", False)
+    with Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", batch_invariant=True) as tts:
+        spy_on(tts, monkeypatch, "talker", change=differ_by_row)
+        voice, worker = flow_voice(golden, 0), tts._engine.talker_worker
+        calls = [partial(tts.tokens, TEXT, voice, seed=n, **exactly(4 + n)) for n in range(18)]  # two must wait
+        alone = [call() for call in calls]
+        worker.errand(lambda: eventually(lambda: len(worker.jobs + worker._arrivals) == len(calls)))
+        for expected, future in zip(alone, together(calls), strict=True):
+            assert np.array_equal(future.result(), expected)
+        assert len(worker._lanes) == 16
 
 
 def test_first_chunks_go_first(tts, golden):

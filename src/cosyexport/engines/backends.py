@@ -56,7 +56,7 @@ class Backend:
         return self.builds_plans or self.device != CPU
 
     @property
-    def is_batch_invariant(self) -> bool:
+    def rows_are_alike(self) -> bool:
         """Whether, at one shape, a row's result is the same bit for bit wherever it lies in the batch."""
         return self.builds_plans or self.device == CPU
 

@@ -57,8 +57,6 @@ class Synthesizer(Speaker):
         """
         whole_number("max_queue", max_queue, 1)
         chosen = available_backends(backend, device)[0]
-        if batch_invariant and not chosen.is_batch_invariant:
-            log.warning("With %s, audio may depend on other requests even in batch-invariant mode.", chosen)
         contents = find_bundle(bundle, revision, [chosen.key])
         contents.require_runtime()
         contents.bundle.check_sizes()
@@ -82,7 +80,8 @@ class Synthesizer(Speaker):
             sampler = talker.sampler
         precisions = {name: record.rung for name, record in records.items()}
         precisions |= {fused_name(name): runners[name].rung.name for name in fused}
-        self = cls(bundle_engine(contents, runners, batch_invariant, remote, sampler), frontend, max_queue)
+        engine = bundle_engine(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike)
+        self = cls(engine, frontend, max_queue)
         self.backend, self.device = "tensorrt" if chosen.builds_plans else "onnxruntime", str(chosen.device)
         self.precisions = precisions
         log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in self.precisions.items()))

@@ -35,6 +35,7 @@ def bundle_engine(
     batch_invariant: bool = False,
     remote: RemoteTalker | None = None,
     sampler: Sampler = sample,
+    rows_are_alike: bool = True,
 ) -> Engine:
     shared = Scratch()  # all but the talker take turns on one stream
     for name, runner in runners.items():
@@ -42,7 +43,6 @@ def bundle_engine(
             runner.replayed, runner.scratch = True, runner.scratch if name == "talker" else shared
     if remote is not None:
         return Engine(contents.dims, runners, remote, batch_invariant)
-    talker = TalkerEngine(
-        contents.dims.talker, runners["talker"], contents.embeddings(runners["talker"].device), sampler
-    )
+    embeddings = contents.embeddings(runners["talker"].device)
+    talker = TalkerEngine(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
     return Engine(contents.dims, runners, talker, batch_invariant)

@@ -37,9 +37,16 @@ class TalkerEngine:
     """The talker's graph with what goes round it."""
 
     def __init__(
-        self, dims: TalkerDims, runner: Runner, embed: Embeddings, sampler: Sampler = sample, replay: bool = True
+        self,
+        dims: TalkerDims,
+        runner: Runner,
+        embed: Embeddings,
+        sampler: Sampler = sample,
+        replay: bool = True,
+        rows_are_alike: bool = True,
     ) -> None:
         self.dims, self.runner, self.embed, self.sampler = dims, runner, embed, sampler
+        self.rows_are_alike = rows_are_alike  # whether a sequence gets the same bits in any row of a step
         self.spec, self.device = runner.spec, runner.device
         self.cache_dtype = tensor_dtype(self.spec.outputs[1], runner.rung)
         self.replay = Replayer(replay and runner.capturable)

@@ -20,7 +20,7 @@ class TalkerWorker(Worker[Turn]):
     def __init__(self, engine: TalkerEngine, batch_invariant: bool) -> None:
         super().__init__("talker", engine.device, urgent=True)
         self.engine, self._batch_invariant = engine, batch_invariant
-        self._lanes: dict[int | None, Lane] = {}
+        self._lanes: dict[int | None, Lane] = {}  # by their fixed context, or by seat where each has one row
         self._seated: dict[Turn, Lane] = {}
         self._running: deque[Step] = deque()
         self._ahead = STEPS_AHEAD if engine.runner.capturable else 0
@@ -69,6 +69,8 @@ class TalkerWorker(Worker[Turn]):
         """In batch-invariant mode, the lane and so the shape of every step follow from the sequence alone."""
         spec, context = self.engine.spec, None
         rows = spec.longest("rows")
+        if self._batch_invariant and not self.engine.rows_are_alike:
+            return self._lane_alone(rows)
         if self._batch_invariant:
             usual, long = INVARIANT_CONTEXTS
             wanted = min(max(turn.memory.capacity, usual), spec.longest("context"))
@@ -77,6 +79,13 @@ class TalkerWorker(Worker[Turn]):
         if context not in self._lanes:
             self._lanes[context] = Lane(self.engine, rows, context)
         return self._lanes[context]
+
+    def _lane_alone(self, count: int) -> Lane:
+        """A free one of `count` lanes that have one row each, or a taken one if none is free."""
+        seat = next((n for n in range(count) if n not in self._lanes or not self._lanes[n].turns), 0)
+        if seat not in self._lanes:
+            self._lanes[seat] = Lane(self.engine, 1)
+        return self._lanes[seat]
 
     def _deliver(self, turn: Turn, token: int) -> None:
         if turn.over:
