@@ -18,7 +18,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors
 from cosyexport.pipeline.contents import Contents
 from cosyexport.pipeline.load import Synthesizer, find_bundle
-from cosyexport.progress import bar
+from cosyexport.progress import bar, log
 from cosyexport.runtime.audio import audio_writer, pcm16, read_audio
 from cosyexport.runtime.frontend import Frontend
 from cosyexport.runtime.prompts import Prompter
@@ -140,14 +140,14 @@ def speak(setup: Setup, text: str | Iterable[str], voice: Voice, delivery: Deliv
     with _writer(output, setup) as write, setup.load() as tts:
         start = time.perf_counter()
         with closing(delivery.chunks(tts, text, voice)) as chunks:
-            return _drain(chunks, write, tts.sample_rate, start)
+            return _drain(chunks, write, tts, start)
 
 
 def convert(setup: Setup, source: Path, voice: Voice, speed: float, output: Output) -> Spoken:
     recording = read_audio(source, max_seconds=None)
     with _writer(output, setup) as write, setup.load() as tts:
         start = time.perf_counter()
-        return _drain(iter([tts.convert(recording, voice, speed=speed)]), write, tts.sample_rate, start)
+        return _drain(iter([tts.convert(recording, voice, speed=speed)]), write, tts, start)
 
 
 def _writer(output: Output, setup: Setup) -> AbstractContextManager[Write]:
@@ -162,11 +162,13 @@ def _writer(output: Output, setup: Setup) -> AbstractContextManager[Write]:
     return nullcontext(send)
 
 
-def _drain(chunks: Iterator[np.ndarray], write: Write, rate: int, start: float) -> Spoken:
-    samples = 0
+def _drain(chunks: Iterator[np.ndarray], write: Write, tts: Synthesizer, start: float) -> Spoken:
+    samples, rate = 0, tts.sample_rate
     with bar(None, "Speaking", bar_format="{desc}: {n:.1f} s of audio [{elapsed}]") as progress:
         for chunk in chunks:
             write(chunk)
             samples += len(chunk)
             progress.update(len(chunk) / rate)
+    if tts.backend == "tensorrt":
+        log.info("A first request also starts the engines and records CUDA graphs. `cosyexport bench` times warm ones.")
     return Spoken(samples / rate, time.perf_counter() - start)
