@@ -94,7 +94,7 @@ def test_batch_invariant_audio_is_equal_bit_for_bit(fp16_bundle, golden, monkeyp
         assert len({shape for new, shape in shapes if new == 1}) == 1
 
 
-def test_batch_invariant_audio_is_equal_where_a_result_depends_on_its_row(fp32_bundle, golden, monkeypatch):
+def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32_bundle, golden, monkeypatch):
     def differ_by_row(inputs, outputs):
         outputs["logits"][1:].neg_()
 
