@@ -1,0 +1,86 @@
+"""The public interface as plain data. Run this file at a release to pin that release."""
+
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+import cosyexport
+from cosyexport.cli import main
+from cosyexport.runtime.stream import AudioStream
+from cosyexport.serving.app import api, probes
+from cosyexport.serving.protocol import SpeechRequest
+
+PINNED = Path(__file__).with_name("interface.json")
+
+
+def describe_option(option):
+    default = option.to_info_dict()["default"]
+    return {
+        "is_argument": isinstance(option, click.Argument),
+        "required": option.required,
+        "is_flag": getattr(option, "is_flag", False),
+        "multiple": option.multiple,
+        "default": None if callable(default) else json.loads(json.dumps(default, default=str)),
+        "choices": sorted(getattr(option.type, "choices", ())),
+    }
+
+
+def describe_commands():
+    return {
+        name: {
+            flag: describe_option(option) for option in command.params for flag in option.opts + option.secondary_opts
+        }
+        for name, command in {"": main, **main.commands}.items()
+    }
+
+
+def describe_parameters(function):
+    return [
+        {
+            "name": each.name,
+            "kind": each.kind.name,
+            "default": None if each.default is each.empty else repr(each.default),
+        }
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def describe_class(kind):
+    members = {}
+    for name, member in inspect.getmembers(kind):
+        is_public = not name.startswith("_") or name in ("__enter__", "__exit__", "__iter__", "__next__")
+        if is_public and (inspect.isfunction(member) or inspect.ismethod(member)):
+            members[name] = describe_parameters(member)
+        elif is_public and isinstance(member, property):
+            members[name] = []
+    return members
+
+
+def describe_interface():
+    exported = {name: getattr(cosyexport, name) for name in cosyexport.__all__}
+    classes = {name: kind for name, kind in exported.items() if inspect.isclass(kind)} | {"AudioStream": AudioStream}
+    calls = {
+        f"{name}.{member}": call for name, kind in classes.items() for member, call in describe_class(kind).items()
+    }
+    calls["Voice"] = describe_parameters(cosyexport.Voice)
+    calls["ray_app.build"] = describe_parameters(import_module("cosyexport.serving.ray_app").build)
+    routes = [route for router in (api, probes) for route in router.routes]
+    return {
+        "names": sorted(exported),
+        "bases": {
+            name: [base.__name__ for base in kind.__mro__[1:]]
+            for name, kind in classes.items()
+            if issubclass(kind, Exception)
+        },
+        "calls": calls,
+        "commands": describe_commands(),
+        "routes": sorted(f"{method} {route.path}" for route in routes for method in getattr(route, "methods", ["WS"])),
+        "request_fields": sorted(SpeechRequest.model_fields),
+    }
+
+
+if __name__ == "__main__":
+    PINNED.write_text(json.dumps(describe_interface(), indent=1, sort_keys=True) + "\n", encoding="utf-8")

@@ -1,0 +1,56 @@
+"""What the last release offers is still there. A later release may add to it, and may take nothing away."""
+
+import ast
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from released.interface import PINNED, describe_interface
+
+RELEASED = json.loads(PINNED.read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def today():
+    return describe_interface()
+
+
+@pytest.mark.parametrize("part", ["names", "routes", "request_fields"])
+def test_nothing_is_gone(today, part):
+    assert set(RELEASED[part]) <= set(today[part])
+
+
+def test_errors_are_caught_by_the_same_classes(today):
+    for name, bases in RELEASED["bases"].items():
+        assert set(bases) <= set(today["bases"][name])
+
+
+@pytest.mark.parametrize("name", RELEASED["calls"])
+def test_a_released_call_still_fits(today, name):
+    released, now = RELEASED["calls"][name], today["calls"][name]
+    positional = [each for each in released if each["kind"] != "KEYWORD_ONLY"]
+    assert now[: len(positional)] == positional
+    assert [each for each in released if each not in now] == []
+    assert [each for each in now if each not in released and each["default"] is None] == []
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_released_command_line_still_fits(today, command):
+    released, now = RELEASED["commands"][command], today["commands"][command]
+    for flag, option in released.items():
+        assert set(option["choices"]) <= set(now[flag]["choices"]), flag
+        assert option["required"] or not now[flag]["required"], flag
+        for field in ("is_argument", "is_flag", "multiple", "default"):
+            assert now[flag][field] == option[field], (flag, field)
+    arguments = [flag for flag, option in now.items() if option["is_argument"]]
+    assert [flag for flag in arguments if flag not in released] == []
+    assert [flag for flag, option in now.items() if option["required"] and flag not in released] == []
+
+
+def test_tritons_model_keeps_its_path():
+    """Only Triton can import it, so its source is read."""
+    source = Path(find_spec("cosyexport.serving.triton_model").origin).read_text(encoding="utf-8")
+    classes = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
+    methods = {node.name for node in classes["TritonPythonModel"].body if isinstance(node, ast.FunctionDef)}
+    assert {"initialize", "execute", "finalize"} <= methods
