@@ -41,7 +41,7 @@ def golden2():
 
 @pytest.fixture(scope="session")
 def tiny2_folder(tmp_path_factory):
-    from cosyexport.checkpoint.standin import write_standin
+    from cosyexport.checkpoint.standin.write import write_standin
 
     folder = tmp_path_factory.mktemp("tiny2") / "model"
     write_standin(folder, family=2)
@@ -51,7 +51,7 @@ def tiny2_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """The tiny stand-in. Copy it before changing it."""
-    from cosyexport.checkpoint.standin import write_standin
+    from cosyexport.checkpoint.standin.write import write_standin
 
     folder = tmp_path_factory.mktemp("tiny") / "model"
     write_standin(folder)
@@ -60,7 +60,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hot_folder(tmp_path_factory):
-    from cosyexport.checkpoint.standin import write_standin
+    from cosyexport.checkpoint.standin.write import write_standin
 
     folder = tmp_path_factory.mktemp("hot") / "model"
     write_standin(folder, hot=True)

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from cosyexport.artifacts.contents import Contents, graph_file
 from cosyexport.bundle.store import Bundle
 from cosyexport.files import write_atomically
-from cosyexport.pipeline.contents import Contents, graph_file
 
 
 def copy_of(bundle, folder, name="demo"):

@@ -12,7 +12,7 @@ import requests
 import soundfile
 from prometheus_client.parser import text_string_to_metric_families
 
-from cosyexport.pipeline.scenes import RECORDING
+from cosyexport.artifacts.utterances import RECORDING
 
 TEXT = "The ferry ran again."
 SAID = "The rain."

@@ -19,22 +19,22 @@ from user_commands import refused, run
 from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import CosyExportError, Synthesizer, Voice
-from cosyexport.checkpoint.dims_json import dims_from_json, dims_to_json
+from cosyexport.artifacts.contents import Contents
+from cosyexport.checkpoint.config.dims_json import dims_from_json, dims_to_json
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.checkpoint.standin import uniform, write_standin
+from cosyexport.checkpoint.standin.write import uniform, write_standin
 from cosyexport.cli import main
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import open_session
-from cosyexport.exporters.graphs import MODULES
-from cosyexport.exporters.talker_hf import write_talker_hf
+from cosyexport.exporters.onnx.graphs import MODULES
+from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.models.hift import noise_from_start, source_noise
-from cosyexport.pipeline.contents import Contents
-from cosyexport.validators.estimator import INPUTS, reference_output
-from cosyexport.validators.faults import Fault, own_sizes, take_row
-from cosyexport.validators.graphs import worst_row
-from cosyexport.validators.plain_qwen import read_transformers
+from cosyexport.validators.cases.trials import frame_trials
+from cosyexport.validators.compare.estimator import INPUTS, reference_output
+from cosyexport.validators.compare.graphs import worst_row
+from cosyexport.validators.compare.plain_qwen import read_transformers
+from cosyexport.validators.diagnose.faults import Fault, own_sizes, take_row
 from cosyexport.validators.tolerances import tolerance
-from cosyexport.validators.trials import frame_trials
 
 OFFSET, EOS, SOS, TASK = 151663, 158224, 158227, 158228  # the released model's ids
 

@@ -16,9 +16,9 @@ from talker_server import START_SECONDS, serving
 from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import Synthesizer
-from cosyexport.checkpoint.standin import uniform
+from cosyexport.checkpoint.standin.write import uniform
 from cosyexport.engines.onnx_runtime import has_cuda
-from cosyexport.validators.whole import forced_logits
+from cosyexport.validators.compare.end_to_end import forced_logits
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_BUNDLE")
 pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
@@ -47,7 +47,7 @@ def test_the_stages_match_the_original(tts):
     golden, dims = load_file(os.environ["COSYEXPORT_TEST_GPU_GOLDEN"]), tts._dims.talker
     speech = [dims.text_vocab + token for token in (dims.sos, dims.task, *golden["talker.prompt_tokens"][0].tolist())]
     prompt = [speech[0], *golden["talker.prompt_text"][0].tolist(), *golden["talker.text"][0].tolist(), *speech[1:]]
-    logits = forced_logits(tts._engine, prompt, golden["talker.greedy"][0].tolist())
+    logits = forced_logits(tts._pipeline, prompt, golden["talker.greedy"][0].tolist())
     errors = {"logits": error(logits[[0, 1, 23]], golden["talker.logits"])}
     for key in ("mel", "mel_streaming"):
         mel = tts.mel(golden["flow.tokens"][0], flow_voice(golden), streaming=key != "mel")
@@ -63,7 +63,7 @@ def test_the_stages_match_the_original(tts):
 
 def test_logits_and_mel_of_16_requests_are_what_each_gives_alone(tts, golden):
     def logits(n):
-        return forced_logits(tts._engine, list(range(50 + 23 * n)), [97 * n + k for k in range(30 + 2 * n)])
+        return forced_logits(tts._pipeline, list(range(50 + 23 * n)), [97 * n + k for k in range(30 + 2 * n)])
 
     def mel(n):
         return tts.mel(np.arange(40 + 5 * n) * 31, flow_voice(golden, 20 + n), streaming=n % 2 == 1)

@@ -15,9 +15,9 @@ from faulty import change_graph, copy_of, scale_weight_before
 from hub_server import local_hub
 from user_commands import run
 
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.engines.backends import available_backends
-from cosyexport.pipeline.contents import Contents
-from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_SMALL_BUNDLE")
 SAY = "Hello from far away.", "--seed", 4, "--max-tokens", 20

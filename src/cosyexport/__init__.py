@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from cosyexport.errors import BusyError, CosyExportError, CutOffWarning
 
 if TYPE_CHECKING:
-    from cosyexport.pipeline.load import Synthesizer
-    from cosyexport.runtime.voice import Voice
+    from cosyexport.runtime.voices.voice import Voice
+    from cosyexport.synthesizer import Synthesizer
 
 __all__ = ["BusyError", "CosyExportError", "CutOffWarning", "Synthesizer", "Voice"]
 
@@ -16,7 +16,7 @@ __all__ = ["BusyError", "CosyExportError", "CutOffWarning", "Synthesizer", "Voic
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # These import PyTorch, which `cosyexport --help` should not wait for.
-_LAZY = {"Synthesizer": "cosyexport.pipeline.load", "Voice": "cosyexport.runtime.voice"}
+_LAZY = {"Synthesizer": "cosyexport.synthesizer", "Voice": "cosyexport.runtime.voices.voice"}
 
 
 def __getattr__(name: str) -> Any:

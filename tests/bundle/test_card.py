@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from cosyexport.bundle.card import Credit, render_card, text
+from cosyexport.bundle.hub.card import Credit, render_card, text
 from cosyexport.bundle.manifest import Manifest, Source
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])

@@ -6,11 +6,11 @@ import pytest
 from bundle_samples import FILES, add, build, contents, export, verify
 from hub_server import READ_TOKEN, WRITE_TOKEN, Handler, as_json
 
-from cosyexport.bundle import publish
+from cosyexport.bundle.hub import publish
+from cosyexport.bundle.hub.publish import publish_bundle
+from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.bundle.journal import files_in
 from cosyexport.bundle.manifest import Source
-from cosyexport.bundle.publish import publish_bundle
-from cosyexport.bundle.pull import pull_bundle
 from cosyexport.errors import CosyExportError, ParityError
 
 REPO = "org/voice"

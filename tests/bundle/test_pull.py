@@ -5,9 +5,9 @@ import pytest
 from bundle_samples import FILES, add, build, contents, export, release_together, start, verify
 from huggingface_hub import constants, snapshot_download
 
+from cosyexport.bundle.hub.publish import publish_bundle
+from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.bundle.journal import files_in
-from cosyexport.bundle.publish import publish_bundle
-from cosyexport.bundle.pull import pull_bundle
 from cosyexport.bundle.store import Bundle
 from cosyexport.errors import CosyExportError
 
@@ -176,7 +176,7 @@ def test_a_folder_that_is_not_a_bundle_is_spared(repo, tmp_path):
 
 def test_two_processes_pull_into_the_cache_and_build(repo):
     code = """
-        from cosyexport.bundle.pull import pull_bundle
+        from cosyexport.bundle.hub.pull import pull_bundle
         from huggingface_hub import HfApi, hf_hub_download
         print(flush=True), input()
         build(pull_bundle("org/voice"), sys.argv[1]).path("weights")

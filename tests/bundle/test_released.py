@@ -12,13 +12,13 @@ import torch
 from user_commands import run
 
 from cosyexport import Synthesizer
+from cosyexport.artifacts.contents import CONFIG, Contents
+from cosyexport.artifacts.graph import read_record
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.bundle.manifest import FORMAT_VERSION
-from cosyexport.checkpoint.dims_json import dims_to_json
-from cosyexport.pipeline.contents import CONFIG, Contents
-from cosyexport.pipeline.plans import read_record
-from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
-from cosyexport.runtime.frontend import Frontend
-from cosyexport.validators.cases import SCENES
+from cosyexport.checkpoint.config.dims_json import dims_to_json
+from cosyexport.runtime.voices.frontend import Frontend
+from cosyexport.validators.cases.store import SCENES
 from cosyexport.validators.checks import relative_error
 
 # Published reports hold such digests, so their recipe may never change within a version.

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cosyexport.checkpoint.config import read_dims
-from cosyexport.checkpoint.dims import DiTDims, EncoderDims, MelDims, SamplingDefaults
-from cosyexport.checkpoint.dims_json import dims_from_json, dims_to_json
+from cosyexport.checkpoint.config.dims import DiTDims, EncoderDims, MelDims, SamplingDefaults
+from cosyexport.checkpoint.config.dims_json import dims_from_json, dims_to_json
+from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import FAMILIES, QWEN_CONFIG
 from cosyexport.errors import CosyExportError
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cosyexport.checkpoint.config import read_dims
+from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import FAMILIES, NETWORKS, QWEN_CONFIG
 from cosyexport.checkpoint.shapes import network_shapes
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.checkpoint.standin import write_standin
-from cosyexport.checkpoint.standin_config import SIZES, model_config, qwen_config
+from cosyexport.checkpoint.standin.config import SIZES, model_config, qwen_config
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.errors import CosyExportError
 
 RELEASED_TENSORS_AND_WEIGHTS = [(292, 506_148_480), (330, 332_257_120), (328, 20_779_887)]

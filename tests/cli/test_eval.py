@@ -12,11 +12,11 @@ from huggingface_hub import hf_hub_download
 from user_commands import refused, run
 
 from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
+from cosyexport.evaluation.error_rate import count_errors
+from cosyexport.evaluation.whisper import Whisper
 from cosyexport.models.features import ENCODER_RATE, resample
-from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
-from cosyexport.pipeline.whisper import Whisper
-from cosyexport.runtime.audio import read_audio, write_audio
-from cosyexport.validators.error_rate import count_errors
+from cosyexport.runtime.voices.audio import read_audio, write_audio
 
 ASR = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

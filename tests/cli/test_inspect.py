@@ -8,8 +8,8 @@ import pytest
 from user_commands import copy_bundle, refused, run, start
 
 from cosyexport.bundle.store import Bundle
-from cosyexport.engines import trt_build
-from cosyexport.pipeline import doctor
+from cosyexport.commands import doctor
+from cosyexport.engines.tensorrt import build as trt_build
 
 CPU_KEY = f"cpu-onnx-runtime-{onnxruntime.__version__}"
 H100, RTX_4090 = "NVIDIA H100 80GB HBM3, 9.0, 81559 MiB, 580.95", "NVIDIA GeForce RTX 4090, 8.9, 24564 MiB, 580.95"

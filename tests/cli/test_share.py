@@ -13,11 +13,12 @@ from huggingface_hub import constants
 from user_commands import copy_bundle, refused, run
 
 from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts.ladder import Verdicts
 from cosyexport.bundle.store import Bundle
+from cosyexport.commands import pull as pulling
+from cosyexport.commands import verify
 from cosyexport.engines.backends import CPU as CPU_DEVICE
 from cosyexport.engines.backends import Backend
-from cosyexport.pipeline import pulling, verify
-from cosyexport.pipeline.ladder import Verdicts
 
 REPO = "org/voice"
 CPU = "--device", "cpu"
@@ -133,7 +134,7 @@ def test_a_repository_that_is_not_there_leaves_nothing(hub):
 
 def test_pull_builds_and_verifies_the_tensorrt_llm_engine_where_it_can(hub, monkeypatch, tmp_path):
     """With the stand-ins for the program and the library."""
-    fake = Path(__file__).parents[1] / "pipeline" / "fake_trtllm"
+    fake = Path(__file__).parents[1] / "artifacts" / "fake_trtllm"
     monkeypatch.setenv("PYTHONPATH", str(fake))
     program = tmp_path / "trtllm-build"
     program.write_text(f"#!{sys.executable}\n{(fake / 'build.py').read_text(encoding='utf-8')}", encoding="utf-8")

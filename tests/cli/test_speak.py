@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from user_commands import refused, run, start
 
 from cosyexport import CosyExportError, Synthesizer, Voice
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.cli.speaking import speak
-from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
-from cosyexport.pipeline.text_input import arriving_text, whole_text
-from cosyexport.runtime.audio import pcm16
+from cosyexport.runtime.voices.audio import pcm16
+from cosyexport.speaking.text_input import arriving_text, whole_text
 
 TEXT = "Good morning, 你好."
 CPU = "--device", "cpu"

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from user_commands import refused
 
 from cosyexport import CosyExportError
-from cosyexport.engines import backends, onnx_runtime, trt_build
+from cosyexport.artifacts.contents import Contents
+from cosyexport.engines import backends, onnx_runtime
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
+from cosyexport.engines.tensorrt import build as trt_build
 from cosyexport.errors import MachineError
-from cosyexport.pipeline.contents import Contents
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.spec import Limits
 

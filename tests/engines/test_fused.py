@@ -12,18 +12,18 @@ if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 pytest.importorskip("triton")
 
-from cosyexport.checkpoint.dims import SamplingDefaults
+from cosyexport.checkpoint.config.dims import SamplingDefaults
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.engines.fused import sampler
-from cosyexport.engines.fused.decoder import FusedDecoder, Plan, Tiling
-from cosyexport.exporters.fused_weights import pack_talker
+from cosyexport.engines.kernels.talker import sampler
+from cosyexport.engines.kernels.talker.decoder import FusedDecoder, Plan, Tiling
+from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.models.as_graphs import FUNCTIONS
 from cosyexport.models.peaks import FP16_MAX, Peaks
 from cosyexport.models.reference import Reference
 from cosyexport.models.talker import Talker
 from cosyexport.profiles.graphs import cache_inputs, runtime_graphs
 from cosyexport.profiles.spec import Limits
-from cosyexport.runtime.sampling import NOT_FINITE, Stops, sample
+from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops, sample
 
 TOLERANCE = 2e-3  # relative L2 of each row; one rounding to fp16 is about 3e-4
 # The interpreter takes its time for each program, so it gets few, wide ones.

@@ -8,8 +8,8 @@ import torch
 pytest.importorskip("triton")
 
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.engines.fused.vocoder import STEPS, FusedVocoder
-from cosyexport.exporters.fused_vocoder import pack_vocoder
+from cosyexport.engines.kernels.vocoder.decoder import STEPS, FusedVocoder
+from cosyexport.exporters.kernel_weights.vocoder import pack_vocoder
 from cosyexport.models.hift import Decoder, HiFT
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.spec import Limits
@@ -76,7 +76,7 @@ def test_the_stand_ins_match_the_reference(checkpoint):
 
 
 def test_odd_sizes_and_rows_of_unequal_length(checkpoint, monkeypatch):
-    monkeypatch.setattr("cosyexport.engines.fused.vocoder.FRAMES_AT_ONCE", 22)
+    monkeypatch.setattr("cosyexport.engines.kernels.vocoder.decoder.FRAMES_AT_ONCE", 22)
     decoder = odd_decoder(checkpoint.dims)
     inputs = case(decoder, [11, 1, 6], 11)
     assert_close(decoder, inputs, fused(checkpoint.dims, decoder, STEPS)(inputs)["audio"])

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import torch
 
-from cosyexport.engines import trt_run
+from cosyexport.engines.tensorrt import runner as trt_run
 
 
 def test_each_object_is_freed_before_what_it_was_made_from(monkeypatch, tmp_path):

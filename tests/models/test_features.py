@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cosyexport.checkpoint.dims import MelDims
+from cosyexport.checkpoint.config.dims import MelDims
 from cosyexport.models.features import flow_mel, kaldi_fbank, resample, whisper_mel
 
 MEL = MelDims(sample_rate=24000, bins=80, fft_size=1920, window=1920, hop=480, low_hz=0, high_hz=12000)

@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 from cosyexport.errors import CosyExportError
-from cosyexport.runtime.audio import audio_writer, pcm16, read_audio, write_audio
+from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio, write_audio
 
 RATE = 24000
 

@@ -14,9 +14,9 @@ from voices import TEXT, error, exactly, flow_voice
 
 from cosyexport import BusyError, CosyExportError, Synthesizer, Voice
 from cosyexport.engines.backends import Backend
-from cosyexport.runtime.flow import FlowStream
-from cosyexport.runtime.renderer import Render
-from cosyexport.runtime.windows import Window
+from cosyexport.runtime.acoustic.flow import FlowStream
+from cosyexport.runtime.acoustic.scheduler import Render
+from cosyexport.runtime.acoustic.windows import Window
 
 
 def together(calls):
@@ -50,9 +50,9 @@ class Spy:
 
 def spy_on(tts, monkeypatch, graph, **options):
     owner, name = {
-        "talker": (tts._engine.talker_worker.engine, "runner"),
-        "flow": (tts._engine.renderer._flow, "_estimator"),
-        "vocoder": (tts._engine.renderer.vocoder, "_decoder"),
+        "talker": (tts._pipeline.talker_worker.engine, "runner"),
+        "flow": (tts._pipeline.renderer._flow, "_estimator"),
+        "vocoder": (tts._pipeline.renderer.vocoder, "_decoder"),
     }[graph]
     monkeypatch.setattr(owner, name, spy := Spy(getattr(owner, name), **options))
     return spy
@@ -74,7 +74,7 @@ def test_each_request_gives_what_it_gives_alone(tts, golden, monkeypatch):
     alone = [call() for call in calls]
     spies = [spy_on(tts, monkeypatch, graph) for graph in ("talker", "flow", "vocoder")]
     # Each worker starts when enough work waits for it, so that the batches do not depend on the machine's speed.
-    for worker in tts._engine.talker_worker, tts._engine.renderer:
+    for worker in tts._pipeline.talker_worker, tts._pipeline.renderer:
         worker.errand(lambda worker=worker: eventually(lambda: len(worker.jobs + worker._arrivals) == len(calls)))
     for expected, future in zip(alone, together(calls), strict=True):
         assert error(future.result(), expected) < 1e-2
@@ -101,7 +101,7 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
     monkeypatch.setattr(Backend, "rows_are_alike", False)
     with Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", batch_invariant=True) as tts:
         spy_on(tts, monkeypatch, "talker", change=differ_by_row)
-        voice, worker = flow_voice(golden, 0), tts._engine.talker_worker
+        voice, worker = flow_voice(golden, 0), tts._pipeline.talker_worker
         calls = [partial(tts.tokens, TEXT, voice, seed=n, **exactly(4 + n)) for n in range(18)]  # two must wait
         alone = [call() for call in calls]
         worker.errand(lambda: eventually(lambda: len(worker.jobs + worker._arrivals) == len(calls)))
@@ -112,7 +112,7 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
 
 def test_first_chunks_go_first(tts, golden):
     order, held = [], threading.Event()
-    tts._engine.renderer.errand(held.wait)
+    tts._pipeline.renderer.errand(held.wait)
     jobs = {}
     for name, due, tokens in (
         ("offline", time.monotonic() + 2, 20),
@@ -123,7 +123,7 @@ def test_first_chunks_go_first(tts, golden):
             due, (FlowStream(flow_voice(golden, 0)), Window(0, 0, tokens, tokens, [5] * tokens, True, True))
         )
         jobs[name].result.add_done_callback(lambda _, name=name: order.append(name))
-    tts._engine.renderer.submit(*jobs.values())
+    tts._pipeline.renderer.submit(*jobs.values())
     held.set()
     assert eventually(lambda: len(order) == 3) and order.index("first") < order.index("later")
 
@@ -178,14 +178,14 @@ def test_an_abandoned_stream_frees_its_place(tts, golden, how):
     del stream
     gc.collect()
     assert len(tts._admission) == 0
-    assert eventually(lambda: not tts._engine.talker_worker.jobs and not tts._engine.renderer.jobs)
+    assert eventually(lambda: not tts._pipeline.talker_worker.jobs and not tts._pipeline.renderer.jobs)
     released.set()
     assert eventually(lambda: all(thread.name != "cosyexport-stream" for thread in threading.enumerate()))
 
 
 def test_a_slow_reader_holds_up_nobody_and_piles_up_nothing(tts, golden):
     with tts.stream(TEXT, flow_voice(golden), seed=0, max_chunk=25, **exactly(400)) as unread:
-        assert eventually(lambda: len(unread._channel.chunks) == 4 and not tts._engine.talker_worker.jobs)
+        assert eventually(lambda: len(unread._channel.chunks) == 4 and not tts._pipeline.talker_worker.jobs)
         assert len(tts.speak(TEXT, flow_voice(golden), **exactly(5))) == 5 * 960
         assert len(unread._channel.chunks) == 4
         assert sum(map(len, unread)) == 400 * 960

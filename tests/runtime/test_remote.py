@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
 from cosyexport.models.tokenizer import TextTokenizer
-from cosyexport.runtime.remote import RemoteTalker
+from cosyexport.runtime.talker.remote import RemoteTalker
 
 
 def speak(talker, text=(40, 41), prompt=(5,), **options):

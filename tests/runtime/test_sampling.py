@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.runtime.sampling import NOT_FINITE, Stops, sample
+from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops, sample
 
 DRAWS = 1000
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from voices import TEXT, error, exactly, flow_voice
 
+from cosyexport.artifacts.contents import Contents
 from cosyexport.models.hift import noise_from_start
-from cosyexport.pipeline.contents import Contents
-from cosyexport.runtime.flow import FlowStream
-from cosyexport.runtime.renderer import Render
-from cosyexport.runtime.speech_tokens import reader_of
-from cosyexport.runtime.windows import WHOLE, Chunking, Planner, Window
+from cosyexport.runtime.acoustic.flow import FlowStream
+from cosyexport.runtime.acoustic.scheduler import Render
+from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Planner, Window
+from cosyexport.runtime.talker.speech_tokens import reader_of
 
 chunkings = st.builds(Chunking, st.integers(0, 60), st.integers(1, 60), st.integers(1, 150), st.booleans())
 
@@ -98,7 +98,7 @@ def test_the_default_stream_is_the_reference_on_the_same_windows(tts, golden, re
 def test_the_noise_starts_again_after_frame_15000(tts, golden):
     def mel(start):
         window = Window(start, start, start + 25, start + 25, list(range(28)), streaming=True, last=False)
-        tts._engine.renderer.submit(job := Render(0.0, (FlowStream(flow_voice(golden, 25)), window)))
+        tts._pipeline.renderer.submit(job := Render(0.0, (FlowStream(flow_voice(golden, 25)), window)))
         return job.result.result()
 
     assert np.array_equal(mel(7500 + 100), mel(100))
@@ -143,7 +143,7 @@ def test_an_offline_window_continues_the_mel_before_it(tts, golden, reference):
 
 
 def test_a_stream_keeps_the_same_state_however_long_it_is(tts, golden, monkeypatch):
-    vocoder, kept = tts._engine.renderer.vocoder, []
+    vocoder, kept = tts._pipeline.renderer.vocoder, []
     advance = vocoder._advance
     monkeypatch.setattr(vocoder, "_advance", lambda s, *a: (kept.append(s.mel.shape[1]), advance(s, *a))[1])
     assert len(list(tts.stream(TEXT, flow_voice(golden), seed=0, **exactly(800)))) == len(kept) == 10

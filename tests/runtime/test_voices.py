@@ -10,11 +10,11 @@ from safetensors.numpy import load_file, save_file
 
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.errors import CosyExportError
-from cosyexport.runtime import frontend as frontend_module
-from cosyexport.runtime.audio import read_audio, write_audio
-from cosyexport.runtime.encoders import PromptEncoders
-from cosyexport.runtime.frontend import Frontend, write_frontend
-from cosyexport.runtime.voice import Voice, check_voice
+from cosyexport.runtime.voices import frontend as frontend_module
+from cosyexport.runtime.voices.audio import read_audio, write_audio
+from cosyexport.runtime.voices.encoders import PromptEncoders
+from cosyexport.runtime.voices.frontend import Frontend, write_frontend
+from cosyexport.runtime.voices.voice import Voice, check_voice
 
 PROMPT = Path(__file__).parents[1] / "golden" / "prompt.wav"
 TRANSCRIPT = "The rain stopped in the night."

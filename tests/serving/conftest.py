@@ -5,11 +5,11 @@ import pytest
 import torch
 from servers import SAID, Server, recording, write_voices
 
-from cosyexport.pipeline.speaking import Setup
 from cosyexport.serving.server import listening
 from cosyexport.serving.service import Service
 from cosyexport.serving.settings import Settings
 from cosyexport.serving.state import State
+from cosyexport.speaking.utterance import Setup
 
 
 @pytest.fixture(scope="session")

@@ -28,13 +28,13 @@ from servers import (
 )
 from user_commands import refused, run
 
+from cosyexport.artifacts.utterances import RECORDING
 from cosyexport.errors import CosyExportError, SynthesisError
-from cosyexport.pipeline.scenes import RECORDING
-from cosyexport.pipeline.speaking import Setup
-from cosyexport.runtime.audio import read_audio
+from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.serving.encoding import encode_live, encode_whole
 from cosyexport.serving.protocol import SpeechRequest
 from cosyexport.serving.service import load_voices
+from cosyexport.speaking.utterance import Setup
 
 ASKED = {"model": "tts-1", "voice": "ann", "input": TEXT}
 ENDLESS = {"input": "The ferry ran again, and the river fell. " * 90} | exactly(2000)
@@ -250,7 +250,7 @@ def test_slow_preparation_leaves_the_event_loop_free(server, service, monkeypatc
 
 
 def fail_after(monkeypatch, service, windows):
-    engine, left = service.tts._engine, iter(range(windows))
+    engine, left = service.tts._pipeline, iter(range(windows))
     render = engine._render
 
     def failing(job, request):

@@ -22,7 +22,7 @@ from servers import SAID, SAMPLES_PER_TOKEN, TEXT, assert_same_audio, exactly, f
 from user_commands import copy_bundle, refused, run
 
 import cosyexport
-from cosyexport.pipeline.scenes import RECORDING
+from cosyexport.artifacts.utterances import RECORDING
 
 SITE = os.environ.get("COSYEXPORT_TEST_TRITON")
 WAVE = soundfile.read(RECORDING, dtype="float32")[0][8000:20000]

@@ -7,25 +7,25 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cosyexport.checkpoint import standin_config
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.utterances import BUILT_IN, make_scenes
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.checkpoint.standin import write_standin
+from cosyexport.checkpoint.standin import config as standin_config
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.engines.backends import CPU, Backend
 from cosyexport.engines.pytorch import TorchRunner
-from cosyexport.exporters import dit, flow
-from cosyexport.exporters.graphs import MODULES, export_graph, usable_rungs
+from cosyexport.exporters.onnx import dit, flow
+from cosyexport.exporters.onnx.graphs import MODULES, export_graph, usable_rungs
 from cosyexport.models.reference import Reference
-from cosyexport.pipeline.contents import Contents
-from cosyexport.pipeline.scenes import BUILT_IN, make_scenes
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.spec import FP16, FP16_GUARDED, FP32, FP32_SPLIT, Limits
-from cosyexport.runtime.frontend import Frontend, write_frontend
-from cosyexport.runtime.lane import Embeddings
-from cosyexport.validators.cases import Cases, write_cases
+from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.runtime.voices.frontend import Frontend, write_frontend
+from cosyexport.validators.cases.make import make_cases
+from cosyexport.validators.cases.store import Cases, write_cases
 from cosyexport.validators.checks import Subject
-from cosyexport.validators.graphs import check_graph, graph_tolerance, graph_trials
-from cosyexport.validators.make_cases import make_cases
-from cosyexport.validators.report import Report, table
+from cosyexport.validators.compare.graphs import check_graph, graph_tolerance, graph_trials
+from cosyexport.validators.reports.report import Report, table
 
 
 class Bench:

@@ -14,17 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from cosyexport.artifacts.contents import Contents
 from cosyexport.files import without_paths
 from cosyexport.models.peaks import Peaks
-from cosyexport.pipeline.contents import Contents
-from cosyexport.validators.cases import SCENES
-from cosyexport.validators.charts import headrooms
+from cosyexport.validators.cases.store import SCENES
 from cosyexport.validators.checks import Subject, Tolerance
-from cosyexport.validators.html_report import render_html
-from cosyexport.validators.junit_report import render_junit
-from cosyexport.validators.markdown_report import render_markdown
-from cosyexport.validators.media import recording
-from cosyexport.validators.report import Explanation, Report
+from cosyexport.validators.reports.charts import headrooms
+from cosyexport.validators.reports.html_report import render_html
+from cosyexport.validators.reports.junit_report import render_junit
+from cosyexport.validators.reports.markdown_report import render_markdown
+from cosyexport.validators.reports.media import recording
+from cosyexport.validators.reports.report import Explanation, Report
 
 BROWSER = next(filter(None, map(shutil.which, ("google-chrome", "chromium", "chromium-browser"))), None)
 MARKUP = "\"'></title><script>document.title='run'</script><img src=x.png> [a](b) `|{{ 7*7 }} ]]> &amp; 演示"

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from talker_samples import OFFSET, WRITERS, edit_json, exported, golden_case, source
 
 from cosyexport.errors import MachineError
-from cosyexport.validators.plain_qwen import PlainQwen
-from cosyexport.validators.talker_formats import check_talker_hf, check_talker_trtllm, check_talker_vllm
+from cosyexport.validators.compare.plain_qwen import PlainQwen
+from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
 
 
 def check(part, folder, model, golden, case=None):

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cosyexport.bundle import journal
+from cosyexport.bundle.hub.origin import read_origin
+from cosyexport.bundle.hub.remote import download_checked
 from cosyexport.bundle.locks import abandoned, folder_id, lock_of, state_folder, work_folder
 from cosyexport.bundle.manifest import (
     MACHINE_FOLDERS,
@@ -22,8 +24,6 @@ from cosyexport.bundle.manifest import (
     locate,
     read_manifest,
 )
-from cosyexport.bundle.origin import read_origin
-from cosyexport.bundle.remote import download_checked
 from cosyexport.bundle.swap import restore_previous
 from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors, link_or_copy, real_folder

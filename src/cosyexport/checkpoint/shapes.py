@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from cosyexport.checkpoint.dims import ConformerDims, DiTDims, ModelDims, TalkerDims, UNetDims, VocoderDims
+from cosyexport.checkpoint.config.dims import ConformerDims, DiTDims, ModelDims, TalkerDims, UNetDims, VocoderDims
 
 Shapes = dict[str, tuple[int, ...]]
 

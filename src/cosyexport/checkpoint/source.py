@@ -13,8 +13,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from cosyexport.checkpoint.config import read_dims
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import (
     CONFIG_NAMES,
     FAMILIES,
@@ -31,7 +31,7 @@ from cosyexport.checkpoint.families import (
 )
 from cosyexport.checkpoint.hub import Snapshot, find_snapshot
 from cosyexport.checkpoint.integrity import check_onnx, check_tokenizer
-from cosyexport.checkpoint.standin import write_standin
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.checkpoint.tensor_files import check_tensor_file
 from cosyexport.checkpoint.weights import read_network
 from cosyexport.errors import CosyExportError

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.checkpoint.families import NETWORKS, mixed_families
 from cosyexport.checkpoint.shapes import DIRECTION, MAGNITUDE, TEXT_HEAD, Shapes, family_of_tensors, network_shapes
 from cosyexport.checkpoint.tensor_files import load_tensors_safely

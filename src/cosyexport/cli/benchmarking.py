@@ -47,7 +47,7 @@ def bench(as_json: bool, url: str | None, **given: Any) -> None:
     check_combination(dict.fromkeys(URL_ONLY, "url"), {"url": BUNDLE_ONLY})
     if url is None and given["bundle"] is None:
         raise CosyExportError("There is nothing to time. Give BUNDLE, or a server with --url.")
-    from cosyexport.pipeline.bench import Bench, run_bench
+    from cosyexport.benchmark.fixed import Bench, run_bench
     from cosyexport.serving.url_bench import UrlBench, run_url_bench
 
     options = {name: value for name, value in given.items() if name not in (URL_ONLY if url is None else BUNDLE_ONLY)}

@@ -38,9 +38,9 @@ def eval_command(bundle: str, list_file: Path, output: Path, asr: str, **given: 
     Exits with 1 if a score is beyond a limit, and otherwise with 2 if a row could not be scored.
     """
     speaking.check_combination(speaking.NEEDS | NEEDS, {"ground_truth": (*speaking.TALKING, "speed")})
-    from cosyexport.pipeline.evaluate import RESULT, Evaluation, evaluate
-    from cosyexport.pipeline.speak_list import require_no_failures
-    from cosyexport.validators.quality import Thresholds, table
+    from cosyexport.evaluation.evaluate import RESULT, Evaluation, evaluate
+    from cosyexport.evaluation.quality import Thresholds, table
+    from cosyexport.speaking.lists import require_no_failures
 
     thresholds = Thresholds(**{field.name: given[field.name] for field in fields(Thresholds)})
     same = {field.name: given[field.name] for field in fields(Evaluation) if field.name in given}

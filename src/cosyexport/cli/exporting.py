@@ -11,8 +11,8 @@ from cosyexport.cli.group import PATH, backend_options, main, options, revision_
 from cosyexport.errors import CosyExportError, ParityError
 
 if TYPE_CHECKING:
-    from cosyexport.pipeline.export import Export
-    from cosyexport.validators.report import Report
+    from cosyexport.commands.export import Export
+    from cosyexport.validators.reports.report import Report
 
 export_options = options(
     click.argument("model", required=False),
@@ -58,9 +58,9 @@ def _export(
     cases: Path | None,
     **swaps: str | None,
 ) -> Export:
+    from cosyexport.artifacts.contents import PARTS, Options
     from cosyexport.checkpoint.source import DEFAULT_MODEL
-    from cosyexport.pipeline.contents import PARTS, Options
-    from cosyexport.pipeline.export import Export
+    from cosyexport.commands.export import Export
     from cosyexport.profiles.spec import Limits
 
     asked = PARTS if only is None else [part.strip() for part in only.split(",") if part.strip()]
@@ -77,7 +77,7 @@ def _export(
 
 
 def _conclude(report: Report, bundle: Path) -> None:
-    from cosyexport.validators.report import table
+    from cosyexport.validators.reports.report import table
 
     click.echo(table(report))
     if not report.passed:
@@ -96,7 +96,7 @@ def all_steps(
 
     MODEL is a folder, a Hugging Face id (by default FunAudioLLM/Fun-CosyVoice3-0.5B-2512) or `demo`, a tiny stand-in.
     """
-    from cosyexport.pipeline.verify import Target, export_and_verify
+    from cosyexport.commands.verify import Target, export_and_verify
 
     report, bundle = export_and_verify(_export(**export), Target(backend, device, trtllm_build, require))
     _conclude(report, bundle)
@@ -110,8 +110,8 @@ def export(device: str | None, **export: Any) -> None:
     """Write MODEL's graphs, parity cases and files for other runtimes."""
     from dataclasses import replace
 
+    from cosyexport.commands.export import export_bundle
     from cosyexport.engines.backends import CPU, chosen_gpu
-    from cosyexport.pipeline.export import export_bundle
 
     export_bundle(job := replace(_export(**export), device=chosen_gpu(device) or CPU))
     click.echo(f"The bundle is in {job.destination}. Next: cosyexport build, then cosyexport verify.")
@@ -122,8 +122,8 @@ def export(device: str | None, **export: Any) -> None:
 @build_options
 def build(bundle: Path, **target: Any) -> None:
     """Build the engines for this GPU that are missing or stale."""
-    from cosyexport.pipeline.contents import Contents
-    from cosyexport.pipeline.verify import Target, build_bundle
+    from cosyexport.artifacts.contents import Contents
+    from cosyexport.commands.verify import Target, build_bundle
 
     build_bundle(Contents.open(bundle), Target(**target))
 
@@ -135,8 +135,8 @@ def build(bundle: Path, **target: Any) -> None:
 @click.option("--explain", is_flag=True, help="Find the first block that diverges in each graph that fails.")
 def verify(bundle: Path, **target: Any) -> None:
     """Compare every graph with the PyTorch reference, on every back end that can run here."""
-    from cosyexport.pipeline.contents import Contents
-    from cosyexport.pipeline.verify import Target, verify_bundle
+    from cosyexport.artifacts.contents import Contents
+    from cosyexport.commands.verify import Target, verify_bundle
 
     _conclude(verify_bundle(Contents.open(bundle), Target(**target)), bundle)
 
@@ -149,7 +149,7 @@ def verify(bundle: Path, **target: Any) -> None:
 @click.option("--hot", is_flag=True, help="Give the talker and the DiT activations beyond fp16's range.")
 def demo_model(folder: Path, family: str, size: str, seed: int, hot: bool) -> None:
     """Write a stand-in checkpoint: the release's files and shapes, with seeded weights that make noise."""
-    from cosyexport.checkpoint.standin import write_standin
+    from cosyexport.checkpoint.standin.write import write_standin
 
     write_standin(folder, family=int(family), size=size, seed=seed, hot=hot)
     click.echo(f"The stand-in is in {folder}.")

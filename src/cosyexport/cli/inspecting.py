@@ -25,7 +25,7 @@ def size_text(size: float) -> str:
 @click.option("--json", "as_json", is_flag=True, help="Print the same facts as JSON.")
 def info(bundle: str, as_json: bool) -> None:
     """Show what BUNDLE holds, and which of its engines fit this machine. Nothing is downloaded."""
-    from cosyexport.pipeline.describe import describe_bundle, open_without_fetching
+    from cosyexport.commands.info import describe_bundle, open_without_fetching
 
     facts = describe_bundle(open_without_fetching(bundle))
     if as_json:
@@ -70,7 +70,7 @@ def _engines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 @main.command()
 def doctor() -> None:
     """Show what this machine has, and how to repair what is broken. Exits with 2 only for a fault."""
-    from cosyexport.pipeline.doctor import examine
+    from cosyexport.commands.doctor import examine
 
     faults = []
     for finding in examine():

@@ -17,8 +17,8 @@ def install(bundle: Path, into: Path) -> None:
 
     What they replace, and engines built from it, stay in the folder under other names.
     """
-    from cosyexport.pipeline.contents import Contents
-    from cosyexport.pipeline.install import install_bundle
+    from cosyexport.artifacts.contents import Contents
+    from cosyexport.commands.install import install_bundle
 
     done = install_bundle(Contents.open(bundle), into)
     for name, kept in done.kept.items():

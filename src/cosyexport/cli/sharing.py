@@ -23,7 +23,7 @@ DEFAULT_BUNDLE = Path("bundle")
 @click.option("--base-model", metavar="ID", help="The card's base model.")
 def publish(bundle: Path, repo: str, dry_run: bool, public: bool, **credit: str | None) -> None:
     """Publish a verified BUNDLE to the Hugging Face Hub as REPO, privately and in one commit."""
-    from cosyexport.bundle.publish import publish_bundle
+    from cosyexport.bundle.hub.publish import publish_bundle
     from cosyexport.bundle.store import Bundle
 
     done = publish_bundle(Bundle.open(bundle), repo, private=not public, dry_run=dry_run, **credit)
@@ -50,8 +50,8 @@ def pull(repo: str, output: Path | None, revision: str | None, everything: bool,
 
     An engine is executable code: pull only from a publisher that you trust.
     """
-    from cosyexport.pipeline.pulling import check_not_another_bundle, pull_and_prepare
-    from cosyexport.pipeline.verify import Target
+    from cosyexport.commands.pull import check_not_another_bundle, pull_and_prepare
+    from cosyexport.commands.verify import Target
 
     if output is None:
         check_not_another_bundle(output := DEFAULT_BUNDLE, repo)

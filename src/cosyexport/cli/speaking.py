@@ -17,7 +17,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
 
 if TYPE_CHECKING:
-    from cosyexport.pipeline.speaking import Delivery, Output, Setup
+    from cosyexport.speaking.utterance import Delivery, Output, Setup
 
 API_KEY_VARIABLE = "COSYEXPORT_TALKER_API_KEY"
 SOURCES = "text", "text_file", "source", "list_file"
@@ -57,7 +57,7 @@ loading_options = options(
 
 
 def setup_from(bundle: str, given: dict[str, Any]) -> Setup:
-    from cosyexport.pipeline.speaking import Setup
+    from cosyexport.speaking.utterance import Setup
 
     others = {name: given[name] for name in ("batch_invariant", "talker_url", "talker_model")}
     others["talker_api_key"] = os.environ.get(API_KEY_VARIABLE) or None
@@ -65,8 +65,8 @@ def setup_from(bundle: str, given: dict[str, Any]) -> Setup:
 
 
 def delivery_from(given: dict[str, Any]) -> Delivery:
-    from cosyexport.pipeline.speaking import Delivery
-    from cosyexport.runtime.windows import Chunking
+    from cosyexport.runtime.acoustic.windows import Chunking
+    from cosyexport.speaking.utterance import Delivery
 
     chunking = Chunking(**{name: given[name] for name in CHUNKING}) if given["stream"] else None
     same = {field.name: given[field.name] for field in fields(Delivery) if field.name in given}
@@ -128,7 +128,7 @@ def _output(name: str | None) -> Output:
 
 
 def _text(given: dict[str, Any]) -> str | Iterable[str] | None:
-    from cosyexport.pipeline.text_input import arriving_text, read_text_file, whole_text
+    from cosyexport.speaking.text_input import arriving_text, read_text_file, whole_text
 
     if given["text_file"]:
         return read_text_file(given["text_file"])
@@ -140,7 +140,7 @@ def _text(given: dict[str, Any]) -> str | Iterable[str] | None:
 
 
 def _speak_one(bundle: str, output: Output | None, given: dict[str, Any]) -> None:
-    from cosyexport.pipeline import speaking
+    from cosyexport.speaking import utterance as speaking
 
     file = output if isinstance(output, Path) else None
     inputs = {"--voice": given["voice"], "--convert": given["source"], "--text-file": given["text_file"]}
@@ -162,7 +162,7 @@ def _speak_one(bundle: str, output: Output | None, given: dict[str, Any]) -> Non
 def _speak_list(bundle: str, folder: str | None, given: dict[str, Any]) -> None:
     if not folder or folder == "-":
         raise CosyExportError("--list writes a file for each row. Give their folder with -o.")
-    from cosyexport.pipeline.speak_list import read_rows, require_no_failures, speak_rows
+    from cosyexport.speaking.lists import read_rows, require_no_failures, speak_rows
 
     setup, delivery = setup_from(bundle, given), delivery_from(given)
     rows = read_rows(setup, given["list_file"], given["voice"], given["voice_text"])

@@ -10,10 +10,11 @@ from pathlib import Path
 import onnxruntime
 import torch
 
-from cosyexport.engines import onnx_runtime, trt_build
+from cosyexport.engines import onnx_runtime
 from cosyexport.engines.onnx_runtime import OnnxRunner
 from cosyexport.engines.runner import Runner
-from cosyexport.engines.trt_run import TrtRunner
+from cosyexport.engines.tensorrt import build as trt_build
+from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import CosyExportError
 from cosyexport.profiles.spec import GraphSpec, Rung
 from cosyexport.progress import log

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.errors import CosyExportError
-from cosyexport.exporters.dit import DiTBody
-from cosyexport.exporters.flow import estimator_body
-from cosyexport.exporters.layers import SAFE_PEAK, Convolution, Dense, additive_mask, frozen
-from cosyexport.exporters.to_onnx import write_onnx
-from cosyexport.exporters.unet import CausalTaps, UNetBody
+from cosyexport.exporters.onnx.dit import DiTBody
+from cosyexport.exporters.onnx.flow import estimator_body
+from cosyexport.exporters.onnx.layers import SAFE_PEAK, Convolution, Dense, additive_mask, frozen
+from cosyexport.exporters.onnx.unet import CausalTaps, UNetBody
+from cosyexport.exporters.onnx.write import write_onnx
 from cosyexport.models.flow import Estimator
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.estimator import TABLE_FRAMES, EstimatorFile, estimator_spec

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.checkpoint.dims import ConformerDims, FlowDims
+from cosyexport.checkpoint.config.dims import ConformerDims, FlowDims
 from cosyexport.checkpoint.shapes import ENCODER_CAUSAL_KERNEL
 from cosyexport.models.layers import PaddedConv
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from cosyexport.checkpoint.dims import DiTDims
+from cosyexport.checkpoint.config.dims import DiTDims
 from cosyexport.models.layers import Attend, PaddedConv, time_features
 
 TIME_FEATURES = 256

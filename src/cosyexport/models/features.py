@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cosyexport.checkpoint.dims import MelDims
+from cosyexport.checkpoint.config.dims import MelDims
 
 ENCODER_RATE = 16000  # Hz, for both prompt encoders
 FRAME_SAMPLES = 400  # 25 ms

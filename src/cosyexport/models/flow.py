@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.checkpoint.dims import DiTDims, FlowDims, ModelDims
+from cosyexport.checkpoint.config.dims import DiTDims, FlowDims, ModelDims
 from cosyexport.checkpoint.shapes import UNET_KERNEL
 from cosyexport.models import conformer, dit, unet
 from cosyexport.models.layers import PaddedConv, load_network

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.checkpoint.dims import ModelDims, VocoderDims
+from cosyexport.checkpoint.config.dims import ModelDims, VocoderDims
 from cosyexport.models.layers import PaddedConv, load_network
 
 PITCH_LOOKAHEAD = 3  # frames

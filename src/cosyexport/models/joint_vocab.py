@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cosyexport.checkpoint.dims import TalkerDims
+from cosyexport.checkpoint.config.dims import TalkerDims
 
 ROW_ALIGNMENT = 128
 SOS, EOS, TASK, FILL = "<|sos|>", "<|eos1|>", "<|task_id|>", "<|fill|>"

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.models.flow import Flow
 from cosyexport.models.hift import HiFT
 from cosyexport.models.talker import Talker

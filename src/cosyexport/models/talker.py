@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.checkpoint.dims import TalkerDims
+from cosyexport.checkpoint.config.dims import TalkerDims
 from cosyexport.checkpoint.shapes import MARKER_EMBEDDING
 from cosyexport.models.layers import Attend, load_network
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from cosyexport.checkpoint.dims import UNetDims
+from cosyexport.checkpoint.config.dims import UNetDims
 from cosyexport.checkpoint.shapes import UNET_KERNEL
 from cosyexport.models.layers import Attend, PaddedConv, time_features
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.profiles.graphs import FRAMES
 from cosyexport.profiles.spec import FP16, FP16_GUARDED, FP32, FP32_SPLIT, GraphSpec, Profile, Range, Rung, TensorSpec
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from cosyexport.checkpoint.dims import ModelDims
+from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.profiles.spec import (
     BF16,
     FP16,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import soundfile
 
-from cosyexport.runtime.audio import BLOCK_FRAMES, FORMATS, pcm16
+from cosyexport.runtime.voices.audio import BLOCK_FRAMES, FORMATS, pcm16
 
 MEDIA_TYPES = {"wav": "audio/wav", "pcm": "audio/pcm", "flac": "audio/flac", "mp3": "audio/mpeg", "opus": "audio/ogg"}
 UNKNOWN_SIZE = 0xFFFFFFFF

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cosyexport.errors import CosyExportError
-from cosyexport.pipeline.speaking import Setup
 from cosyexport.serving.settings import TALKER_KEY_VARIABLE, Settings
+from cosyexport.speaking.utterance import Setup
 
 SETUP = "bundle", "backend", "device", "revision"
 LOADING = "batch_invariant", "talker_url", "talker_model", "talker_api_key"

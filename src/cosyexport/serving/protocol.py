@@ -12,9 +12,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import JSONResponse
 
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
-from cosyexport.pipeline.speaking import Delivery
 from cosyexport.progress import log
-from cosyexport.runtime.windows import Chunking
+from cosyexport.runtime.acoustic.windows import Chunking
+from cosyexport.speaking.utterance import Delivery
 
 MAX_TOKENS = 2048  # for each piece of the text, as in vllm-omni
 MAX_SHORT_TEXT = 2000  # characters of a name, an instruction or a transcript

@@ -14,13 +14,13 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from cosyexport.errors import CosyExportError
-from cosyexport.pipeline.speaking import Setup
 from cosyexport.progress import step
 from cosyexport.serving.app import make_app
 from cosyexport.serving.placement import flatten, unflatten
 from cosyexport.serving.service import Service, check_service
 from cosyexport.serving.settings import API_KEY_VARIABLE, Settings
 from cosyexport.serving.state import State
+from cosyexport.speaking.utterance import Setup
 
 NAME = "cosyexport"
 

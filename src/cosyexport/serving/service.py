@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from cosyexport.artifacts.utterances import RECORDING
 from cosyexport.errors import CosyExportError
-from cosyexport.pipeline.scenes import RECORDING
-from cosyexport.pipeline.speaking import Setup
-from cosyexport.pipeline.text_input import read_text_file
 from cosyexport.progress import step
-from cosyexport.runtime.audio import read_audio
-from cosyexport.runtime.frontend import MAX_NAMES_SHOWN
-from cosyexport.runtime.named_voices import SUFFIX
-from cosyexport.runtime.voice import Voice
+from cosyexport.runtime.voices.audio import read_audio
+from cosyexport.runtime.voices.frontend import MAX_NAMES_SHOWN
+from cosyexport.runtime.voices.named import SUFFIX
+from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.settings import Settings
+from cosyexport.speaking.text_input import read_text_file
+from cosyexport.speaking.utterance import Setup
 
 VOICE_SUFFIXES = ".wav", ".flac", ".mp3", ".ogg", ".opus", SUFFIX
 DEFAULT_VOICE = "default"  # vllm-omni's name for "no choice"

@@ -16,13 +16,13 @@ import triton_python_backend_utils as backend
 
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
 from cosyexport.models.features import ENCODER_RATE
-from cosyexport.pipeline.speaking import Delivery
+from cosyexport.runtime.acoustic.windows import Chunking
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.runtime.voice import Voice
-from cosyexport.runtime.windows import Chunking
+from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.placement import unflatten
 from cosyexport.serving.service import Service, as_utf8
 from cosyexport.serving.triton_repository import INPUTS
+from cosyexport.speaking.utterance import Delivery
 
 FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 CANCEL_POLL_S = 0.1  # Triton tells of a cancellation only when asked, and an offline chunk can be a minute of speech

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from cosyexport.artifacts.loading import find_bundle
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
+from cosyexport.benchmark.clients import measure_load
+from cosyexport.benchmark.fixed import CONCURRENCIES, SPEECH_TOKENS, TEXT, TEXT_TOKENS, VOICE_SECONDS
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer
-from cosyexport.pipeline.bench import CONCURRENCIES, SPEECH_TOKENS, TEXT, TEXT_TOKENS, VOICE_SECONDS
-from cosyexport.pipeline.load import find_bundle
-from cosyexport.pipeline.load_test import measure_load
-from cosyexport.pipeline.scenes import RECORDING, TRANSCRIPT
 from cosyexport.progress import bar
-from cosyexport.runtime.audio import read_audio
-from cosyexport.runtime.frontend import TOKENIZER
+from cosyexport.runtime.voices.audio import read_audio
+from cosyexport.runtime.voices.frontend import TOKENIZER
 from cosyexport.serving.encoding import encode_whole
 from cosyexport.serving.settings import check_api_key
 

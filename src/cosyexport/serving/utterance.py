@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.runtime.voice import Voice
+from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.encoding import MEDIA_TYPES, encode_live, encode_whole
 from cosyexport.serving.protocol import ApiError, SpeechRequest, blaming, inline_audio
 from cosyexport.serving.service import Service

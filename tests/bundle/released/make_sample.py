@@ -15,11 +15,11 @@ from onnx import numpy_helper
 
 from cosyexport.bundle.manifest import FORMAT_VERSION, MANIFEST
 from cosyexport.bundle.store import Bundle
-from cosyexport.checkpoint.config import read_dims
+from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import FAMILIES, NAMED_VOICES, NETWORKS, QWEN_CONFIG, TOKENIZER_FOLDER
 from cosyexport.checkpoint.shapes import network_shapes
-from cosyexport.checkpoint.standin import write_standin
-from cosyexport.checkpoint.standin_weights import weight
+from cosyexport.checkpoint.standin.weights import weight
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.cli import main
 
 FAMILY, SEED, DIGITS = FAMILIES[3], 7, 4  # a speech token is a number in base 3

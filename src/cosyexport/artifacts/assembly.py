@@ -1,0 +1,48 @@
+"""Put runners together into the runtime's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.engines.pytorch import TorchRunner
+from cosyexport.engines.runner import Runner
+from cosyexport.engines.scratch import Scratch
+from cosyexport.engines.tensorrt.runner import TrtRunner
+from cosyexport.models.as_graphs import FUNCTIONS
+from cosyexport.models.reference import Reference
+from cosyexport.profiles.spec import GraphSpec
+from cosyexport.runtime.pipeline import Pipeline
+from cosyexport.runtime.talker.decode_batch import Embeddings, TalkerEngine
+from cosyexport.runtime.talker.remote import RemoteTalker
+from cosyexport.runtime.talker.sampling import Sampler, sample
+
+
+def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], batch_invariant: bool = False) -> Pipeline:
+    """The runtime on plain PyTorch."""
+    runners = {
+        name: TorchRunner(spec, partial(FUNCTIONS[name], reference), reference.device) for name, spec in specs.items()
+    }
+    tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
+    talker = TalkerEngine(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))
+    return Pipeline(reference.dims, runners, talker, batch_invariant)
+
+
+def bundle_pipeline(
+    contents: Contents,
+    runners: Mapping[str, Runner],
+    batch_invariant: bool = False,
+    remote: RemoteTalker | None = None,
+    sampler: Sampler = sample,
+    rows_are_alike: bool = True,
+) -> Pipeline:
+    shared = Scratch()  # all but the talker take turns on one stream
+    for name, runner in runners.items():
+        if isinstance(runner, TrtRunner):
+            runner.replayed, runner.scratch = True, runner.scratch if name == "talker" else shared
+    if remote is not None:
+        return Pipeline(contents.dims, runners, remote, batch_invariant)
+    embeddings = contents.embeddings(runners["talker"].device)
+    talker = TalkerEngine(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
+    return Pipeline(contents.dims, runners, talker, batch_invariant)

@@ -1,0 +1,149 @@
+"""What is where in a bundle, read into the project's own types."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors.torch import load_file
+from torch import Tensor
+
+from cosyexport.bundle.locks import state_folder
+from cosyexport.bundle.store import Bundle
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.checkpoint.config.dims_json import dims_from_json
+from cosyexport.errors import CosyExportError
+from cosyexport.files import disk_errors
+from cosyexport.models.reference import Reference
+from cosyexport.profiles.graphs import runtime_graphs
+from cosyexport.profiles.spec import GraphSpec, Limits, Rung
+from cosyexport.progress import log
+from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.validators.cases.store import Cases
+
+PARTS = "runtime", "estimator", "talker-hf", "talker-trtllm", "talker-vllm"
+CONFIG = "weights/config.json"
+EMBEDDINGS = "graphs/embeddings.safetensors"
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "fp16"
+    talker_dtype: str = "bfloat16"  # of the talker folders for other runtimes
+    parts: tuple[str, ...] = PARTS
+    limits: Limits = field(default_factory=Limits)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "precision": self.precision,
+            "talker_dtype": self.talker_dtype,
+            "parts": [*self.parts],
+            **asdict(self.limits),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Options:
+        limits = Limits(data["max_frames"], data["max_batch"], data["max_context"])
+        return cls(data["precision"], data["talker_dtype"], tuple(data["parts"]), limits)
+
+
+def weights_file(network: str) -> str:
+    return f"weights/{network}.safetensors"
+
+
+def graph_file(spec: GraphSpec, rung: Rung) -> str:
+    return f"graphs/{spec.name}.{rung.name}.onnx"
+
+
+class Contents:
+    """Each file is checked against the manifest when it is first read."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        try:
+            self.options = Options.from_json(bundle.manifest.options)
+        except (KeyError, TypeError) as error:
+            raise CosyExportError(f"{bundle.root}/manifest.json lacks the option {error}. Export it again.") from error
+
+    @classmethod
+    def open(cls, path: str | Path) -> Contents:
+        return cls(Bundle.open(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Contents.open, (self.bundle.root,)
+
+    def reload(self) -> None:
+        """See what other processes have added."""
+        with self.bundle.locked():
+            return
+
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """One process at a time builds and judges engines, so that a verdict is of the plan that is there.
+
+        This is not the bundle's own lock, which the processes that do the work must be free to take.
+        """
+        if not self.bundle.writable:
+            yield
+            return
+        with disk_errors(self.bundle.root):
+            lock = FileLock(state_folder(self.bundle.root) / "engines.lock")
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                log.info("Waiting for another process that is building engines in %s ...", self.bundle.root)
+                lock.acquire()
+        try:
+            self.reload()
+            self.bundle.forget_deleted("engines")
+            yield
+        finally:
+            lock.release()
+
+    @cached_property
+    def dims(self) -> ModelDims:
+        return dims_from_json(self.bundle.read_json(CONFIG))
+
+    @cached_property
+    def specs(self) -> dict[str, GraphSpec]:
+        return runtime_graphs(self.dims, self.options.limits)
+
+    @cached_property
+    def cases(self) -> Cases:
+        return Cases(self.bundle.path("cases"))
+
+    def weights(self, network: str) -> dict[str, Tensor]:
+        return load_file(self.bundle.path(weights_file(network)))
+
+    def reference(self, device: torch.device | str = "cpu") -> Reference:
+        return Reference(self.dims, self.weights, device)
+
+    def embeddings(self, device: torch.device) -> Embeddings:
+        tables = load_file(self.bundle.path(EMBEDDINGS))
+        return Embeddings(tables["text"], tables["speech"], device)
+
+    def gigabytes(self, network: str) -> float:
+        return self.bundle.manifest.files[weights_file(network)].size / 1e9
+
+    def graph_files(self, spec: GraphSpec, rung: Rung) -> list[str]:
+        """The graph and its weights; none if this rung has not been exported."""
+        return [name for name in (graph_file(spec, rung), graph_file(spec, rung) + ".data") if self.bundle.has(name)]
+
+    def graph(self, spec: GraphSpec, rung: Rung) -> Path:
+        for name in self.graph_files(spec, rung)[1:]:
+            self.bundle.path(name)
+        return self.bundle.path(graph_file(spec, rung))
+
+    def digest(self, names: list[str]) -> str:
+        return hashlib.sha256("".join(self.bundle.sha256(name) for name in names).encode()).hexdigest()
+
+    def require_runtime(self) -> None:
+        if "runtime" not in self.options.parts:
+            raise CosyExportError(f"{self.bundle.root} has no runtime part. Export it again, with runtime in --only.")

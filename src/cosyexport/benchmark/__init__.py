@@ -1,0 +1,1 @@
+"""Time a bundle or a server."""

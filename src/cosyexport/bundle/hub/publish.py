@@ -1,0 +1,223 @@
+"""Publish a verified bundle to the Hub in one commit, beside the engines that other GPUs made for the same export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from cosyexport.bundle.evidence import passing_report, present_verdicts
+from cosyexport.bundle.hub.card import CARD, Credit, has_prose, render_card
+from cosyexport.bundle.hub.remote import Snapshot, check_repo_id, look_up
+from cosyexport.bundle.manifest import MANIFEST, Manifest, NotABundleError
+from cosyexport.bundle.merge import additions, is_same_export, read_verdicts
+from cosyexport.bundle.store import Bundle
+from cosyexport.checkpoint.hub_errors import hub_errors, with_retries
+from cosyexport.errors import CosyExportError
+from cosyexport.progress import log, step
+
+RACE_ATTEMPTS = 4
+RACE_STATUSES = (409, 412)  # another commit is under way, or has moved the branch from `parent_commit`
+SILENCE_LIMIT_S = 300.0  # the client's own default is to wait for ever
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Publication:
+    repo: str
+    files: dict[str, int]  # bytes of each file of the published bundle, with the manifest and the card
+    kept: tuple[str, ...] = ()  # those that came from the repository, not from this copy
+    removed: tuple[str, ...] = ()
+    private: bool = True
+    commit: str | None = None  # None in a dry run
+    commit_url: str | None = None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The bundle as it will stand in the repository."""
+
+    manifest: Manifest
+    card: str
+
+    def generated(self) -> dict[str, bytes]:
+        return {MANIFEST: self.manifest.to_json().encode("utf-8"), CARD: self.card.encode("utf-8")}
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {name: entry.size for name, entry in self.manifest.files.items()}
+        return dict(sorted((sizes | {name: len(content) for name, content in self.generated().items()}).items()))
+
+
+def publish_bundle(
+    bundle: Bundle,
+    repo: str,
+    *,
+    private: bool = True,
+    dry_run: bool = False,
+    license: str | None = None,
+    base_model: str | None = None,
+) -> Publication:
+    """Publish with the Hub's own login. A dry run makes the same local checks, and touches no network."""
+    check_repo_id(repo)
+    credit = Credit.given(license, base_model)
+    bundle = Bundle.open(bundle.root)  # a new object hashes every file again
+    with bundle.locked():
+        report = passing_report(bundle)
+        if bundle.has(CARD):
+            raise CosyExportError(f"{bundle.root} lists a {CARD}, which is the model card's name. Export it again.")
+        if dry_run:
+            credit = credit.over(Credit.of_source(bundle.manifest.source))
+            card = render_card(repo, bundle.manifest, report, present_verdicts(bundle), credit)
+            return Publication(repo, Draft(bundle.manifest, card).sizes(), private=private)
+        with hub_errors(repo, "publish to"):
+            return _publish(bundle, repo, report, credit, private)
+
+
+def _publish(bundle: Bundle, repo: str, report: dict[str, Any], credit: Credit, private: bool) -> Publication:
+    _create(repo, private)
+    seen = None
+    for attempt in range(RACE_ATTEMPTS):
+        head = look_up(repo)
+        _check_visibility(head, private)
+        theirs = _published_manifest(head)
+        same = theirs if theirs and is_same_export(bundle.manifest, theirs) else None
+        if attempt and theirs != seen and not same:
+            break
+        if theirs and not same:
+            _check_not_outdated(bundle, head)
+        seen = theirs
+        try:
+            return _commit(bundle, _draft(bundle, head, same, report, credit), head, theirs)
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", None) not in RACE_STATUSES:
+                raise
+    raise CosyExportError(
+        f"Someone else published to {repo} during the upload, and their commit was left as it is. "
+        "Look at it, then publish again."
+    )
+
+
+def _create(repo: str, private: bool) -> None:
+    from huggingface_hub import HfApi, get_token
+
+    if not get_token():
+        raise CosyExportError(f"Cannot publish to {repo}: you are not logged in. Run `hf auth login`, or set HF_TOKEN.")
+    _patiently(lambda: HfApi().create_repo(repo, private=private, exist_ok=True))
+
+
+def _check_visibility(head: Snapshot, private: bool) -> None:
+    if private and not head.private:
+        raise CosyExportError(f"{head.repo} exists and is public. Pass --public to publish there, or name another.")
+    if head.private and not private:
+        log.warning("%s is private and stays so. Its settings on the Hub can make it public.", head.repo)
+
+
+def _check_not_outdated(bundle: Bundle, head: Snapshot) -> None:
+    """Whoever adds a GPU's engines to a pulled copy does not mean to bring the model of that time back."""
+    origin = bundle.origin
+    if origin and origin.repo.lower() == head.repo.lower() and origin.commit != head.commit:
+        raise CosyExportError(
+            f"{head.repo} has received another export since {bundle.root} was pulled, and publishing would undo that. "
+            "Pull it again, verify it, and then publish."
+        )
+
+
+def _published_manifest(head: Snapshot) -> Manifest | None:
+    """None for an empty repository."""
+    if head.names <= {".gitattributes", CARD} and not has_prose(_published_card(head)):
+        return None
+    try:
+        return head.manifest()
+    except NotABundleError:
+        raise CosyExportError(
+            f"{head.repo} holds something other than a bundle, so it is left alone. Name a new or empty repository."
+        ) from None
+
+
+def _published_card(head: Snapshot) -> str:
+    return head.read(CARD).decode("utf-8", errors="replace") if CARD in head.names else ""
+
+
+def _draft(bundle: Bundle, head: Snapshot, same: Manifest | None, report: dict[str, Any], credit: Credit) -> Draft:
+    """`same` is the repository's manifest, if that is of the same export."""
+    manifest = _merged(bundle, head, same) if same else bundle.manifest
+    if same or MANIFEST not in head.names:  # another export's licence says nothing of this one
+        credit = credit.over(Credit.of_card(_published_card(head)))
+
+    def read(relative: str) -> bytes:
+        entry = manifest.files[relative]
+        is_ours = bundle.manifest.files.get(relative) == entry
+        return bundle.path(relative).read_bytes() if is_ours else head.read(relative, entry)
+
+    credit = credit.over(Credit.of_source(manifest.source))
+    return Draft(manifest, render_card(head.repo, manifest, report, read_verdicts(manifest.files, read), credit))
+
+
+def _merged(bundle: Bundle, head: Snapshot, theirs: Manifest) -> Manifest:
+    """An engine folder that was built here replaces the repository's. One that was only pulled may be out of date."""
+    whole = [key for key in theirs.engine_keys() if head.names.issuperset(theirs.listed(f"engines/{key}"))]
+    keys = [key for key in whole if all(map(bundle.is_as_pulled, bundle.listed(f"engines/{key}")))]
+    if not head.names.issuperset(theirs.under("graphs").keys() - bundle.manifest.files.keys()):
+        return bundle.manifest  # a rung was deleted by hand, and their engines may need it
+    added = additions(bundle.manifest, theirs, keys, lambda relative: head.read(relative, theirs.files[relative]))
+    return bundle.manifest.changed(added, bundle.manifest.under(*(f"engines/{key}" for key in keys)))
+
+
+def _commit(bundle: Bundle, draft: Draft, head: Snapshot, theirs: Manifest | None) -> Publication:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+    there = {name: entry for name, entry in theirs.files.items() if name in head.names} if theirs else {}
+    ours = {name: entry for name, entry in draft.manifest.files.items() if bundle.manifest.files.get(name) == entry}
+    # Files that are here are always offered: the client skips those that the Hub has, and so mends a damaged one.
+    offered = [name for name, entry in ours.items() if not (bundle.is_deferred(name) and there.get(name) == entry)]
+    kept, removed = sorted(draft.manifest.files.keys() - ours.keys()), sorted(there.keys() - draft.sizes().keys())
+    with step(f"Publishing {len(offered)} file(s) to {head.repo}"):
+        bundle.fetch(offered)
+        added = [CommitOperationAdd(name, bundle.path(name)) for name in offered]
+        added += [CommitOperationAdd(name, content) for name, content in draft.generated().items()]
+        info = _send(head, added, [CommitOperationDelete(name, is_folder=False) for name in removed])
+    result = Publication(head.repo, draft.sizes(), tuple(kept), tuple(removed), head.private)
+    return replace(result, commit=info.oid, commit_url=info.commit_url)
+
+
+def _send(head: Snapshot, added: list[Any], deleted: list[Any]) -> Any:
+    from huggingface_hub import HfApi
+
+    if ".gitignore" in head.names:
+        _check_nothing_is_ignored(head.repo, added)
+    commit = partial(HfApi().create_commit, commit_message="Publish a cosyexport bundle", parent_commit=head.commit)
+    try:
+        return _patiently(lambda: commit(head.repo, [*deleted, *added]))
+    except ValueError as error:
+        if str(error).startswith("Invalid metadata"):
+            reason = " ".join(str(error).split())
+            raise CosyExportError(f"The Hub refuses the card: {reason} Check --license and --base-model.") from None
+        if str(error).startswith("LFS batch API"):
+            reason = " ".join(str(error).split())
+            raise CosyExportError(f"The Hub refuses a file: {reason} Check the storage of {head.repo}.") from None
+        raise
+
+
+def _check_nothing_is_ignored(repo: str, added: list[Any]) -> None:
+    """The client would leave such files out of the commit without a word."""
+    from huggingface_hub import HfApi
+
+    _patiently(lambda: HfApi().preupload_lfs_files(repo, added, free_memory=False))
+    if ignored := [file.path_in_repo for file in added if getattr(file, "_should_ignore", False)]:
+        raise CosyExportError(f"The .gitignore of {repo} excludes {ignored[0]}. Remove that rule, and publish again.")
+
+
+def _patiently(call: Callable[[], T]) -> T:
+    """With retries, and with a limit on silence for the requests that take no timeout of their own."""
+    from huggingface_hub import get_session
+
+    def limited() -> T:
+        client = get_session()
+        before, client.timeout = client.timeout, SILENCE_LIMIT_S
+        try:
+            return call()
+        finally:
+            client.timeout = before
+
+    return with_retries(limited)

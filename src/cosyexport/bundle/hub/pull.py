@@ -1,0 +1,155 @@
+"""Fetch what this machine needs of a published bundle. The rest comes on demand, from the same commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from cosyexport.bundle.hub.origin import Origin
+from cosyexport.bundle.hub.remote import COMMIT, check_repo_id, look_up
+from cosyexport.bundle.manifest import MANIFEST, Manifest
+from cosyexport.bundle.merge import additions, is_same_export
+from cosyexport.bundle.staging import stage_bundle
+from cosyexport.bundle.store import Bundle
+from cosyexport.checkpoint.hub_errors import hub_errors, is_transient
+from cosyexport.errors import CosyExportError
+from cosyexport.files import write_atomically
+from cosyexport.progress import log
+
+NEEDED_AT_ONCE = ("weights/config.json", "frontend", "cases", "graphs", "reports")
+EngineKeys = Callable[[str], bool] | Collection[str]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One repository's place under HF_HOME: a bundle for each commit, and the commits that each revision named."""
+
+    repo: str
+
+    @property
+    def folder(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HOME) / "cosyexport" / self.repo.replace("/", "--")
+
+    def commits(self, revision: str) -> list[str]:
+        """The latest first. That one may have been pulled into some other folder, so the earlier ones are kept."""
+        with suppress(OSError, ValueError):
+            return COMMIT.findall(self._ref(revision).read_text(encoding="ascii"))
+        return []
+
+    def remember(self, revision: str, commit: str) -> None:
+        if (earlier := self.commits(revision))[:1] != [commit]:
+            with suppress(OSError, CosyExportError):  # a read-only cache must not fail a pull into another folder
+                self._ref(revision).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._ref(revision), "\n".join(dict.fromkeys([commit, *earlier])))
+
+    def bundles(self) -> list[Bundle]:
+        folders = (folder for folder in self.folder.glob("*") if COMMIT.fullmatch(folder.name))
+        return [bundle for folder in sorted(folders) if (bundle := _opened(folder))]
+
+    def _ref(self, revision: str) -> Path:
+        return self.folder / "refs" / f"{quote(revision, safe='')}.txt"
+
+
+def pull_bundle(
+    repo: str,
+    destination: Path | None = None,
+    *,
+    revision: str | None = None,
+    engine_keys: EngineKeys = (),
+    everything: bool = False,
+    repair: bool = True,
+    vet: Callable[[Bundle], None] | None = None,
+) -> Bundle:
+    """Pull into `destination`, or into the cache. `engine_keys` holds, or accepts, the keys of the engines to fetch.
+
+    A copy of the same commit is completed in place. With `repair`, it is hashed, and what is damaged is fetched again.
+    A bundle that would replace another goes through `vet` first, and if that raises, the other stays.
+    """
+    check_repo_id(repo)
+    cache, revision = Cache(repo), revision or "main"
+    existing = _opened(destination) if destination else None
+    copies = [*([existing] if existing else []), *cache.bundles()]
+    origin = _resolve(cache, revision, copies)
+    target = destination or cache.folder / origin.commit
+    wanted = _wanted(origin.manifest, engine_keys, everything)
+    bundle = _opened(target)
+    if bundle is None or bundle.origin != origin:
+        with _pulling_afresh(origin, target, wanted, copies, shared=destination is None) as bundle:
+            if existing and vet:
+                vet(bundle)
+    elif repair:
+        bundle.repair()
+    bundle.fetch(relative for relative in wanted if bundle.has(relative))
+    return bundle
+
+
+def _opened(folder: Path) -> Bundle | None:
+    try:
+        return Bundle.open(folder)
+    except CosyExportError:
+        return None  # `stage_bundle` says why, if the folder is in the way
+
+
+def _resolve(cache: Cache, revision: str, copies: list[Bundle]) -> Origin:
+    """The commit that `revision` names. If the Hub is out of reach, the last that it named of which there is a copy."""
+    from huggingface_hub import constants
+
+    known = {copy.origin.commit: copy.origin for copy in copies if copy.origin and copy.origin.repo == cache.repo}
+    last = next((known[commit] for commit in (revision, *cache.commits(revision)) if commit in known), None)
+    if last and (revision == last.commit or constants.HF_HUB_OFFLINE):
+        return last
+    with hub_errors(cache.repo, "pull"):
+        try:
+            snapshot = look_up(cache.repo, revision)
+        except Exception as error:
+            if last is None or not is_transient(error):
+                raise
+            log.warning("The Hub is out of reach: using %s as it was last pulled, at %s.", last.repo, last.commit[:8])
+            return last
+    origin = known.get(snapshot.commit) or Origin(cache.repo, snapshot.commit, snapshot.manifest())
+    cache.remember(revision, origin.commit)
+    return origin
+
+
+def _wanted(manifest: Manifest, engine_keys: EngineKeys, everything: bool) -> list[str]:
+    fits = engine_keys if callable(engine_keys) else engine_keys.__contains__
+    engines = [f"engines/{key}" for key in manifest.engine_keys() if fits(key)]
+    return sorted(manifest.files if everything else manifest.under(*NEEDED_AT_ONCE, *engines))
+
+
+@contextmanager
+def _pulling_afresh(
+    origin: Origin, target: Path, wanted: list[str], copies: list[Bundle], shared: bool
+) -> Iterator[Bundle]:
+    """In the `shared` cache, the first of two racing pulls stays: its process may be building there already."""
+    manifest = origin.manifest
+    with stage_bundle(target, manifest.source, manifest.options, manifest.tools, keep_existing=shared) as bundle:
+        write_atomically(bundle.root / MANIFEST, manifest.to_json())
+        origin.write(bundle.root)
+        bundle.moved_to(bundle.root, shown_as=target)
+        for copy in copies:
+            _reuse(bundle, copy)
+        bundle.fetch(wanted)
+        yield bundle
+
+
+def _reuse(bundle: Bundle, copy: Bundle) -> None:
+    """Take from another copy the files that are the same, and the engines that were built there for this export."""
+    offered = {name: entry for name, entry in copy.manifest.files.items() if bundle.manifest.files.get(name) == entry}
+    same = [name for name in offered if bundle.is_deferred(name) and copy.is_intact(name)]
+    bundle.link_from(copy, same)
+    keys = [key for key in copy.manifest.engine_keys() if not bundle.has(f"engines/{key}") and _built_here(copy, key)]
+    if keys and is_same_export(bundle.manifest, copy.manifest):
+        built = additions(bundle.manifest, copy.manifest, keys, lambda name: copy.path(name).read_bytes())
+        if all(copy.is_intact(name) for name in built):
+            bundle.link_from(copy, built)
+
+
+def _built_here(copy: Bundle, key: str) -> bool:
+    files = copy.listed(f"engines/{key}")
+    return not all(map(copy.is_as_pulled, files)) and all(map(copy.is_intact, files))

@@ -1,0 +1,54 @@
+"""`ModelDims` as plain JSON data, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.errors import CosyExportError
+
+
+def dims_to_json(dims: ModelDims) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(dims)))
+
+
+def dims_from_json(data: Any) -> ModelDims:
+    return _convert(ModelDims, data, "dims")
+
+
+def _convert(kind: Any, value: Any, where: str) -> Any:
+    if isinstance(kind, UnionType):
+        return _convert_either(get_args(kind), value, where)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _convert_fields(kind, value, where)
+    if get_origin(kind) is tuple and isinstance(value, list | tuple):
+        return tuple(_convert(get_args(kind)[0], item, where) for item in value)
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind in (int, bool) and type(value) is kind:
+        return value
+    raise _unreadable(where, f"cannot be {value!r}")
+
+
+def _convert_either(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
+    """Of several dataclasses, the one that has most of the value's fields."""
+    if value is None and NoneType in kinds:
+        return None
+    names = set(value) if isinstance(value, dict) else set()
+    return _convert(max(kinds, key=lambda kind: len(names & get_type_hints(kind).keys())), value, where)
+
+
+def _convert_fields(kind: Any, values: dict[str, Any], where: str) -> Any:
+    fields = get_type_hints(kind)
+    values = {f.name: f.default for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING} | values
+    for name in sorted(fields.keys() ^ values.keys()):
+        raise _unreadable(f"{where}.{name}", "is missing" if name in fields else "is unknown to this version")
+    return kind(**{name: _convert(field, values[name], f"{where}.{name}") for name, field in fields.items()})
+
+
+def _unreadable(where: str, cause: str) -> CosyExportError:
+    return CosyExportError(f"The bundle's weights/config.json is unreadable: `{where}` {cause}. Export it again.")

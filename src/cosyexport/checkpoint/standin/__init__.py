@@ -1,0 +1,1 @@
+"""Stand-in checkpoints, with seeded weights."""

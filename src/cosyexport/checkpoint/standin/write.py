@@ -1,0 +1,129 @@
+"""Write a stand-in checkpoint: the release's files, tensor names and shapes, with seeded weights. It makes noise."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from cosyexport.checkpoint.config.read import read_dims
+from cosyexport.checkpoint.families import FAMILIES, NETWORKS, QWEN_CONFIG, TOKENIZER_FOLDER, Family, supported_family
+from cosyexport.checkpoint.shapes import TEXT_EMBEDDING, TEXT_HEAD, Shapes, network_shapes
+from cosyexport.checkpoint.standin.config import SIZES, Size, model_config, qwen_config
+from cosyexport.checkpoint.standin.frontend import write_prompt_encoders, write_tokenizer
+from cosyexport.checkpoint.standin.weights import uniform, weight
+from cosyexport.errors import CosyExportError
+from cosyexport.files import disk_errors, real_folder, sha256_of
+from cosyexport.progress import bar, step
+
+__all__ = ["uniform", "write_standin"]
+
+SIGNATURE = "# A cosyexport stand-in: seeded weights that make noise. These files may be replaced by another:"
+BYTES_PER_WEIGHT = {"llm": 6, "flow": 4, "hift": 4}  # float32, and the talker once more in bfloat16
+
+
+def write_standin(folder: Path, *, family: int = 3, size: str = "tiny", seed: int = 0, hot: bool = False) -> None:
+    """Fill a new or empty folder, or replace an earlier stand-in. `hot` gives activations beyond fp16's range."""
+    kind = supported_family(family, "The stand-in")
+    if size not in SIZES:
+        raise CosyExportError(f"There is no stand-in of size {size!r}. Choose {' or '.join(SIZES)}.")
+    if seed < 0:
+        raise CosyExportError(f"The seed {seed} is negative. Choose 0 or more.")
+    try:
+        with disk_errors(folder):
+            _write_atomically(real_folder(folder), kind, SIZES[size], seed, hot)
+    except OSError as error:
+        raise CosyExportError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def _write_atomically(folder: Path, family: Family, size: Size, seed: int, hot: bool) -> None:
+    _check_replaceable(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with step("Writing the stand-in"), tempfile.TemporaryDirectory(prefix=".standin-", dir=folder.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        _write_files(new, family, size, seed, hot)
+        _check_replaceable(folder)  # the full size takes long enough for the folder to change
+        try:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir() or (
+        any(folder.iterdir()) and not any(_is_untouched_standin(folder, family) for family in FAMILIES.values())
+    ):
+        raise CosyExportError(
+            f"{folder} exists and holds something other than a stand-in, so it is left alone. "
+            "Choose a new or empty folder."
+        )
+    if folder.is_mount() or Path.cwd().is_relative_to(folder):
+        raise CosyExportError(
+            f"{folder} is the working directory or a mount point, which cannot be replaced. Name a folder inside it."
+        )
+
+
+def _is_untouched_standin(folder: Path, family: Family) -> bool:
+    """A stand-in into which someone has copied trained weights is a stand-in no longer."""
+    config = folder / family.config
+    lines = config.read_text(encoding="utf-8", errors="replace").splitlines() if config.is_file() else []
+    return SIGNATURE in lines and set(_inventory(folder, family)) <= set(lines)
+
+
+def _inventory(folder: Path, family: Family) -> list[str]:
+    """One YAML comment for each file but the YAML itself."""
+    files = sorted(path for path in folder.rglob("*") if not path.is_dir() and path != folder / family.config)
+    return [f"# {sha256_of(path)} {path.relative_to(folder).as_posix()}" for path in files]
+
+
+def _write_files(folder: Path, family: Family, size: Size, seed: int, hot: bool) -> None:
+    (folder / TOKENIZER_FOLDER).mkdir(parents=True)
+    (folder / "config.json").write_text("{}", encoding="utf-8")
+    (folder / QWEN_CONFIG).write_text(qwen_config(size), encoding="utf-8")
+    (folder / family.config).write_text(model_config(size, family), encoding="utf-8")
+    dims = read_dims(folder, family)
+    shapes = {network: network_shapes(network, dims) for network in NETWORKS}
+    _check_space(folder, shapes)
+    write_tokenizer(folder / TOKENIZER_FOLDER)
+    write_prompt_encoders(folder, family, seed)
+    for network in NETWORKS:
+        _write_network(folder, network, shapes[network], seed, hot)
+    with (folder / family.config).open("a", encoding="utf-8") as config:
+        config.write("\n".join(["", SIGNATURE, *_inventory(folder, family), ""]))
+
+
+def _check_space(folder: Path, shapes: dict[str, Shapes]) -> None:
+    needed = sum(BYTES_PER_WEIGHT[name] * math.prod(shape) for name in shapes for shape in shapes[name].values())
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise CosyExportError(
+            f"Cannot write the stand-in into {folder.parents[1]}: the disk is full "
+            f"({needed / 1e6:.0f} MB needed, {free / 1e6:.0f} MB free). Free some space, or choose another disk."
+        )
+
+
+def _write_network(folder: Path, network: str, shapes: Shapes, seed: int, hot: bool) -> None:
+    state = {
+        name: torch.from_numpy(weight(f"{network}/{name}", shape, seed, hot))
+        for name, shape in bar(shapes.items(), f"{network}.pt", unit="tensor")
+    }
+    if TEXT_EMBEDDING in state:
+        _write_text_model(folder, state)
+        state[TEXT_HEAD] = state[TEXT_EMBEDDING]
+    with (folder / f"{network}.pt").open("wb") as file:
+        torch.save(state, file)
+
+
+def _write_text_model(folder: Path, talker: dict[str, torch.Tensor]) -> None:
+    """The release keeps Qwen's own weights here. They are negated, so that taking them for the talker's shows."""
+    body = {name: tensor for name, tensor in talker.items() if name.startswith("llm.model.")}
+    negated = {name.removeprefix("llm.model."): -tensor.bfloat16() for name, tensor in body.items()}
+    save_file(negated, folder / TOKENIZER_FOLDER / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,90 @@
+"""What a bundle holds, and which of its engines fit this machine. Nothing is fetched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.graph import Slot
+from cosyexport.artifacts.trtllm import trtllm_key
+from cosyexport.bundle.evidence import REPORT, present_verdicts
+from cosyexport.bundle.hub.pull import Cache
+from cosyexport.bundle.store import Bundle
+from cosyexport.checkpoint.source import HUB_ID
+from cosyexport.engines.backends import Backend, available_backends
+from cosyexport.errors import CosyExportError
+from cosyexport.runtime.voices.frontend import VOICES
+from cosyexport.runtime.voices.named import find_named_voices
+
+VERDICTS = {True: "pass", False: "fail", None: "not run"}
+
+
+def open_without_fetching(name: str) -> Contents:
+    """A folder, or the copy of a Hub id that was last loaded."""
+    if not HUB_ID.fullmatch(name) or Path(name.split("/")[0]).exists():
+        return Contents.open(name)
+    cache = Cache(name)
+    for commit in cache.commits("main"):
+        if (cache.folder / commit).is_dir():
+            return Contents.open(cache.folder / commit)
+    raise CosyExportError(
+        f"{name} is neither a folder nor in the cache. "
+        f"For a Hub id, run `cosyexport pull {name} -o FOLDER`, and name that folder."
+    )
+
+
+def describe_bundle(contents: Contents) -> dict[str, Any]:
+    bundle, source = contents.bundle, contents.bundle.manifest.source
+    bundle.check_sizes()
+    backends, folders = available_backends(), sorted({name.split("/")[0] for name in bundle.listed()})
+    return {
+        "path": str(bundle.root),
+        "source": {"name": source.name, "revision": source.revision, "family": contents.dims.family},
+        "pulled_from": bundle.origin and {"repo": bundle.origin.repo, "commit": bundle.origin.commit},
+        "tools": bundle.manifest.tools,
+        "options": bundle.manifest.options,
+        "limits": _limits(contents),
+        "verdict": bundle.read_json(REPORT).get("verdict") if bundle.is_intact(REPORT) else None,
+        "sizes": {folder: _size(bundle, bundle.listed(folder)) for folder in folders},
+        "voices": sorted(find_named_voices(bundle.root / "frontend" / VOICES)),
+        "engines": _engines(contents, backends),
+        "this_machine": {"backend": str(backends[0]), "key": backends[0].key},
+    }
+
+
+def _limits(contents: Contents) -> dict[str, Any]:
+    limits, dims = contents.options.limits, contents.dims
+    return {
+        "sample_rate": dims.mel.sample_rate,
+        "max_batch": limits.max_batch,
+        "max_context": limits.max_context,
+        "max_frames": limits.max_frames,
+        "window_seconds": limits.max_frames * dims.vocoder.samples_per_frame / dims.mel.sample_rate,
+    }
+
+
+def _size(bundle: Bundle, names: Iterable[str]) -> dict[str, int]:
+    sizes = {name: bundle.manifest.files[name].size for name in names}
+    return {"bytes": sum(sizes.values()), "not_pulled": sum(sizes[name] for name in sizes if bundle.is_deferred(name))}
+
+
+def _engines(contents: Contents, backends: list[Backend]) -> list[dict[str, Any]]:
+    bundle, verdicts, here = contents.bundle, present_verdicts(contents.bundle), {b.key: b for b in backends}
+    keys, engines = bundle.manifest.engine_keys(), []
+    fitting = {*here, trtllm_key(None) if any("trtllm" in key for key in keys) else None}
+    for key in keys:
+        records = [record for name, record in verdicts.items() if name.split("/")[1] == key]
+        about = {field: records[0].get(field) if records else None for field in ("device", "library")}
+        graphs = {record.get("graph"): _graph(contents, record, here.get(key)) for record in records}
+        size = _size(bundle, bundle.listed(f"engines/{key}"))
+        engines.append({"key": key, **about, "fits": key in fitting, **size, "graphs": graphs})
+    return engines
+
+
+def _graph(contents: Contents, record: dict[str, Any], backend: Backend | None) -> dict[str, Any]:
+    name, verdict = record.get("graph"), VERDICTS.get(record["passed"], "not run")
+    if backend and name in contents.specs and verdict != "not run" and not Slot(contents, backend, name).verdict():
+        verdict = "stale"
+    return {"rung": record.get("rung"), "verdict": verdict, "stepped_down": record.get("stepped_down", [])}

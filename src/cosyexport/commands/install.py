@@ -1,0 +1,199 @@
+"""Put a bundle's estimator and vLLM talker into a model folder, where other runtimes look for them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.bundle.evidence import passing_report
+from cosyexport.bundle.store import Bundle
+from cosyexport.checkpoint.families import NETWORKS
+from cosyexport.checkpoint.weights import read_network
+from cosyexport.errors import CosyExportError, ParityError
+from cosyexport.files import disk_errors, flush_to_disk, real_folder, sha256_of
+from cosyexport.profiles.estimator import EVERY_FILE, PREFIX, EstimatorFile
+from cosyexport.progress import log, step
+
+TALKER, VLLM = "talker-vllm", "vllm"  # in a bundle, and in a model folder
+KEPT_SUFFIX = ".before-cosyexport"
+STAGING_PREFIX = ".cosyexport-install-"
+FLOW_EXPORTS = f"{PREFIX}*onnx", "flow.encoder.*.zip"  # the second is what the original's `load_jit` reads
+
+
+@dataclass(frozen=True)
+class Installation:
+    """Names in the model folder."""
+
+    installed: list[str]
+    unchanged: list[str]
+    kept: dict[str, str]  # what was replaced or stale, and the name that it has now
+
+
+def install_bundle(contents: Contents, into: Path) -> Installation:
+    """Nothing is deleted, and a failure leaves the folder as it was."""
+    bundle, folder = contents.bundle, real_folder(into)
+    sources = _sources(bundle)
+    _check_weights(contents, folder)
+    _check_verified(bundle)
+    with step(f"Installing into {folder}"), disk_errors(folder):
+        new = {name: source for name, source in sources.items() if not _is_installed(bundle, source, folder / name)}
+        outdated = [name for name in new if os.path.lexists(folder / name)] + _stale(folder, sources, new)
+        kept = {name: _kept_name(folder, name) for name in outdated}
+        _exchange(bundle, folder, new, kept)
+    _warn_of_consumers(folder, sources)
+    _warn_of_other_exports(folder, sources)
+    return Installation([*new], [name for name in sources if name not in new], kept)
+
+
+def _sources(bundle: Bundle) -> dict[str, str]:
+    """For each name in the model folder, the bundle's file or folder."""
+    wanted = {file.name: file.path for file in EVERY_FILE} | {VLLM: TALKER}
+    if sources := {name: source for name, source in wanted.items() if bundle.has(source)}:
+        return sources
+    raise CosyExportError(
+        f"{bundle.root} has nothing to install. Export it again, with estimator or {TALKER} in --only."
+    )
+
+
+def _check_weights(contents: Contents, folder: Path) -> None:
+    for network in NETWORKS:
+        path = folder / f"{network}.pt"
+        if not os.path.isfile(path):  # noqa: PTH113 (the method raises where a folder cannot be entered)
+            raise CosyExportError(
+                f"{folder} is not a model folder: {path.name} is missing. "
+                "Give --into the checkpoint's folder that the bundle was exported from."
+            )
+        with step(f"Comparing {path.name} with the bundle"):
+            if not _has_weights(contents, network, path):
+                raise CosyExportError(
+                    f"{path} does not hold the weights of {contents.bundle.root}, so the installed files would not "
+                    f"match the rest of the model. Export a bundle from this folder, or first put the bundle's "
+                    f"checkpoint there as {path.name}."
+                )
+
+
+def _has_weights(contents: Contents, network: str, path: Path) -> bool:
+    """Other bytes may hold the same tensors: the file was saved again, or freed of its training state."""
+    try:
+        if sha256_of(path) == contents.bundle.manifest.source.hashes.get(path.name):
+            return True
+    except OSError as error:
+        raise CosyExportError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    theirs, ours = read_network(path, network, contents.dims), contents.weights(network)
+    return all(torch.equal(theirs[name].float(), tensor.float()) for name, tensor in ours.items())
+
+
+def _check_verified(bundle: Bundle) -> None:
+    try:
+        passing_report(bundle)
+    except ParityError:
+        raise
+    except CosyExportError as error:
+        log.warning("%s", error)
+
+
+def _files(bundle: Bundle, source: str, target: Path) -> dict[str, Path]:
+    """Where each of the bundle's files goes, if its file or folder `source` becomes `target`."""
+    return {name: target / Path(name).relative_to(source) for name in bundle.listed(source)}
+
+
+def _is_installed(bundle: Bundle, source: str, target: Path) -> bool:
+    files = _files(bundle, source, target)
+    if target.is_dir() and set(target.iterdir()) != set(files.values()):
+        return False  # vLLM would load other shards too
+    return all(bundle.manifest.files[name].fault_of(path) is None for name, path in files.items())
+
+
+def _stale(folder: Path, sources: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Estimator files that the bundle does not replace, and plans that are older than its own."""
+    ours = [name for name in sources if name != VLLM]
+    if not ours:
+        return []
+    foreign = [file.name for file in EVERY_FILE if file.name not in ours and os.path.lexists(folder / file.name)]
+    plans = sorted(folder.glob(f"{PREFIX}*.plan"))
+    if not foreign and not new.keys() & ours:
+        written = max((folder / name).lstat().st_mtime for name in ours)
+        plans = [plan for plan in plans if plan.lstat().st_mtime < written]
+    return foreign + [plan.name for plan in plans]
+
+
+def _kept_name(folder: Path, name: str) -> str:
+    """In the same folder, where a relative link, as in a Hub snapshot, still leads to its file."""
+    names = (f"{name}{KEPT_SUFFIX}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
+    return next(kept for kept in names if not os.path.lexists(folder / kept))
+
+
+def _exchange(bundle: Bundle, folder: Path, new: Mapping[str, str], kept: Mapping[str, str]) -> None:
+    """Copy first, so that only renames are left, and undo those if one fails."""
+    if not new and not kept:
+        return
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
+        for name, source in new.items():
+            _copy(bundle, source, Path(staging, name))
+        moves = [(folder / name, folder / aside) for name, aside in kept.items()]
+        _rename_all(moves + [(Path(staging, name), folder / name) for name in new])
+    flush_to_disk(folder)
+
+
+def _copy(bundle: Bundle, source: str, target: Path) -> None:
+    """No link: the original overwrites its file in place, and others tell a new file by its time."""
+    for name, path in _files(bundle, source, target).items():
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(bundle.path(name), path)
+        flush_to_disk(path)
+
+
+def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    with ExitStack() as undo:
+        for old, new in moves:
+            if os.path.lexists(new):  # a rename would replace it, and it may be the only copy of the old file
+                raise CosyExportError(
+                    f"{new} has appeared since the install began. Nothing was installed. "
+                    "Run the command again when nothing else is writing to the folder."
+                )
+            try:
+                old.rename(new)
+            except OSError as error:
+                raise CosyExportError(
+                    f"Cannot rename {old} to {new.name}: {error.strerror}. Nothing was installed. "
+                    "Check that it is no mount point and that you may change it."
+                ) from error
+            undo.callback(new.rename, old)
+        undo.pop_all()
+
+
+def _warn_of_consumers(folder: Path, sources: Mapping[str, str]) -> None:
+    fp32, fp16 = EstimatorFile("fp32").name, EstimatorFile("fp16").name
+    if fp32 not in sources:
+        return
+    log.warning(
+        "A runtime that sets its own FP16 flag on %s builds an engine that is unchecked, and may overflow. "
+        "The original does with fp16=True, and its CosyVoice 2 Triton recipe always; "
+        "vllm-omni and sglang-omni do on TensorRT 10.",
+        fp32,
+    )
+    if fp16 not in sources:
+        log.warning(
+            "This bundle has no %s. vllm-omni, which runs CosyVoice 3, would download the stock one and ignore a "
+            "fine-tune: for it, set COSYVOICE3_ESTIMATOR_ONNX=%s.",
+            *(fp16, folder.absolute() / fp32),
+        )
+
+
+def _warn_of_other_exports(folder: Path, sources: Mapping[str, str]) -> None:
+    found = {path.name for pattern in FLOW_EXPORTS for path in folder.glob(pattern)}
+    if others := sorted(found - sources.keys()):
+        log.warning(
+            "Not replaced: %s. These hold flow weights of their own, so a runtime that loads them, as the original "
+            "does with load_jit=True, may ignore a fine-tune. Do not load them, or export them again.",
+            ", ".join(others),
+        )

@@ -1,0 +1,65 @@
+"""`pull`: fetch what this machine needs of a published bundle, and make it ready to run here."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cosyexport.artifacts import trtllm
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.ladder import ready_verdicts
+from cosyexport.bundle.hub.origin import read_origin
+from cosyexport.bundle.hub.pull import pull_bundle
+from cosyexport.bundle.manifest import MANIFEST
+from cosyexport.bundle.store import Bundle
+from cosyexport.commands.verify import Target, build_bundle, verify_bundle
+from cosyexport.errors import CosyExportError, ParityError
+from cosyexport.progress import log
+
+
+def check_not_another_bundle(destination: Path, repo: str) -> None:
+    """For a destination that the user did not choose."""
+    origin = read_origin(destination)
+    if (destination / MANIFEST).exists() and (origin is None or origin.repo != repo):
+        raise CosyExportError(
+            f"{destination} holds a bundle that is not from {repo}. "
+            f"Choose another folder with -o, or replace it with `-o {destination}`."
+        )
+
+
+def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str | None, everything: bool) -> Contents:
+    """Engines that came without a verdict for this machine, or did not come, are built and verified."""
+    backends, trtllm_key = target.backends(), trtllm.trtllm_key(target.trtllm_build)
+
+    def prepare(contents: Contents) -> None:
+        if "runtime" in contents.options.parts:
+            ready_verdicts(contents, backends[0]).require_pass(backends[0])
+        if trtllm_key and contents.bundle.has(trtllm.PART):
+            _prepare_trtllm(contents, target, f"engines/{trtllm_key}/{trtllm.RECORD}")
+
+    def vet(bundle: Bundle) -> None:
+        try:
+            prepare(Contents(bundle))
+        except ParityError as error:
+            raise ParityError(f"{destination} is left as it was: pull into a new folder to look. {error}") from error
+
+    # The slower back ends have verdicts and no plans. With those here, `verify` needs no network.
+    keys = [key for key in (*(backend.key for backend in backends), trtllm_key) if key]
+    bundle = pull_bundle(repo, destination, revision=revision, engine_keys=keys, everything=everything, vet=vet)
+    prepare(contents := Contents(bundle))
+    if "runtime" in contents.options.parts:
+        log.info("It has passed parity with %s.", backends[0])
+    if left := [
+        part for part in contents.options.parts if any(map(contents.bundle.is_deferred, contents.bundle.listed(part)))
+    ]:
+        log.info("Not fetched: %s. `pull --everything` fetches them.", ", ".join(left))
+    return contents
+
+
+def _prepare_trtllm(contents: Contents, target: Target, record: str) -> None:
+    bundle = contents.bundle
+    build_bundle(contents, target)
+    if bundle.read_json(record)["passed"] is None:
+        bundle.fetch(bundle.listed(trtllm.PART))
+        verify_bundle(contents, target)
+    if bundle.read_json(record)["passed"] is False:
+        raise ParityError(f"The {trtllm.PART} engine failed parity. See {record} in the bundle.")

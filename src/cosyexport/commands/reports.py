@@ -1,0 +1,54 @@
+"""Write a report into its bundle, in each of its forms."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import PurePosixPath
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.failures import remove_stale_failures
+from cosyexport.bundle.evidence import REPORT
+from cosyexport.bundle.store import Bundle
+from cosyexport.validators.cases.store import SCENES
+from cosyexport.validators.reports.html_report import render_html
+from cosyexport.validators.reports.junit_report import render_junit
+from cosyexport.validators.reports.markdown_report import render_markdown
+from cosyexport.validators.reports.report import Report
+
+
+def write_reports(contents: Contents, report: Report) -> None:
+    """In one commit, so that the files never disagree."""
+    bundle, model = contents.bundle, contents.bundle.manifest.source.name
+    forms = {
+        ".json": _json(bundle, report).encode("utf-8"),
+        ".xml": render_junit(report, model),
+        ".md": render_markdown(report, model).encode("utf-8"),
+        ".html": _html(contents, report).encode("utf-8"),
+    }
+    with bundle.adding() as scratch:
+        (scratch / PurePosixPath(REPORT).parent).mkdir()
+        for suffix, content in forms.items():
+            (scratch / REPORT).with_suffix(suffix).write_bytes(content)
+    remove_stale_failures(bundle, report.checks)
+
+
+def _json(bundle: Bundle, report: Report) -> str:
+    fields = {
+        "verdict": "pass" if report.passed else "fail",
+        "content_digest": bundle.content_digest(),
+        "engines": {name: bundle.sha256(name) for name in bundle.listed("engines")},
+        "backends": report.backends,
+        "notes": report.notes,
+        "checks": [asdict(check) for check in report.checks],
+        "explanations": [asdict(explanation) for explanation in report.explanations],
+    }
+    return json.dumps(fields, indent=1) + "\n"
+
+
+def _html(contents: Contents, report: Report) -> str:
+    narrow = [spec for spec in contents.specs.values() if any(rung.dtype == "float16" for rung in spec.ladder)]
+    peaks = {spec.name: contents.cases.peaks.within(spec.network) for spec in narrow}
+    peaks = {graph: own for graph, own in peaks.items() if own.values}  # a network that no part has was not run
+    scene = contents.cases.samples(SCENES)[0] if "runtime" in contents.options.parts else None
+    return render_html(report, contents.bundle.manifest, peaks, scene, contents.dims.mel)

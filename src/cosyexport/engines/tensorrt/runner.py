@@ -1,0 +1,88 @@
+"""Run a TensorRT plan on PyTorch's tensors and streams."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosyexport.engines.runner import bind
+from cosyexport.engines.scratch import Scratch
+from cosyexport.engines.tensorrt.build import failure, is_rtx, logger, tensorrt
+from cosyexport.profiles.spec import GraphSpec, Rung, Sizes
+
+
+class TrtRunner:
+    capturable = True
+
+    def __init__(
+        self, spec: GraphSpec, rung: Rung, plan: Path, device: torch.device, kernel_cache: Path | None = None
+    ) -> None:
+        """`kernel_cache` is what `compiled_kernels` gave on an earlier run of this plan."""
+        self.spec, self.rung, self.device = spec, rung, device
+        self.scratch = Scratch()
+        self.replayed = False  # whether its calls will be recorded as CUDA graphs
+        self._contexts: dict[Hashable, Any] = {}
+        with torch.cuda.device(device):
+            self._runtime = tensorrt().Runtime(logger())
+            self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+            if self._engine is None:
+                raise failure(f"load {plan.name}")
+            self._config = self._rtx_config(kernel_cache) if is_rtx() else None
+
+    def __del__(self) -> None:
+        """Free each of TensorRT's objects before what it was made from. Its bindings do not see to that for all."""
+        for name in ("_contexts", "_config", "_kernels", "_engine", "_runtime"):
+            vars(self).pop(name, None)
+
+    def _rtx_config(self, kernel_cache: Path | None) -> Any:
+        trt = tensorrt()
+        config = self._engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        # Never the default, LAZY: it swaps kernels in the background, so that what runs is not what was verified.
+        strategies = trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            strategies.EAGER if self.spec.specialized else strategies.NONE
+        )
+        self._kernels = config.create_runtime_cache()
+        if kernel_cache is not None:
+            self._kernels.deserialize(kernel_cache.read_bytes())
+        config.set_runtime_cache(self._kernels)
+        return config
+
+    def compiled_kernels(self) -> bytes | None:
+        """RTX compiles a plan's kernels when it first runs. With these bytes, the next start need not."""
+        return None if self._config is None else bytes(self._kernels.serialize())
+
+    def __call__(self, inputs: Mapping[str, Tensor], into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """`into` has buffers for some outputs: contiguous, on this device, and of the output's shape and type."""
+        sizes, ready, outputs = bind(self, inputs)
+        outputs.update(into or {})
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream().cuda_stream
+            context = self._context(sizes, stream)
+            for name, tensor in ready.items():
+                if not context.set_input_shape(name, tuple(tensor.shape)):
+                    raise failure(f"give {name} of the {self.spec.name} engine the shape {tuple(tensor.shape)}")
+            for name, tensor in (ready | outputs).items():
+                context.set_tensor_address(name, tensor.data_ptr())
+            memory = self.scratch.reserve(context.update_device_memory_size_for_shapes(), self.device)
+            context.set_device_memory(memory.data_ptr(), len(memory))
+            if not context.execute_async_v3(stream):
+                raise failure(f"run the {self.spec.name} engine at {dict(sizes)}")
+        return outputs
+
+    def _context(self, sizes: Sizes, stream: int) -> Any:
+        """NVIDIA asks for a context of its own for each CUDA graph. RTX's are large, and replay alike without."""
+        profile = self.spec.profile_index(sizes)
+        key = profile if self._config is not None or not self.replayed else tuple(sizes.items())
+        if key not in self._contexts:
+            user_managed = tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
+            context = self._engine.create_execution_context(self._config or user_managed)
+            if context is None or not context.set_optimization_profile_async(profile, stream):
+                raise failure(f"start the {self.spec.name} engine")
+            self._contexts[key] = context
+        return self._contexts[key]

@@ -1,0 +1,1 @@
+"""TensorRT-LLM, in an environment of its own."""

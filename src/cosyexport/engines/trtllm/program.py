@@ -1,0 +1,127 @@
+"""TensorRT-LLM, called as a program: the versions that it pins cannot share an environment with ours."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cosyexport.engines.runner import EngineError, engine_failure
+from cosyexport.errors import CosyExportError
+
+PROGRAM = "trtllm-build"
+PLAN, ENGINE_CONFIG = "rank0.engine", "config.json"
+DRIVER = Path(__file__).with_name("driver.py")
+STEP_TOKENS = 8192  # trtllm-build's default for the tokens of one step, over all requests
+TIMEOUT_SECONDS = 3600
+QUOTED_LINES = 12
+
+
+def build_arguments(checkpoint: str, output: str, dtype: str, max_batch: int, max_context: int) -> list[str]:
+    options = {
+        "checkpoint_dir": checkpoint,
+        "output_dir": output,
+        "gemm_plugin": dtype,
+        "max_batch_size": max_batch,
+        "max_input_len": max_context - 1,
+        "max_seq_len": max_context,
+        "max_num_tokens": max(max_context, STEP_TOKENS),
+    }
+    if dtype == "float32":  # the fused attention kernels are for 16 bits
+        options["context_fmha"] = "disable"
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+@dataclass(frozen=True)
+class TrtLlm:
+    """One installation of TensorRT-LLM, and the GPU that it sees first."""
+
+    program: Path
+    python: Path
+    device: str
+    version: str
+
+    @classmethod
+    def find(cls, program: str | None) -> TrtLlm:
+        """The environment of `program`, or of the `trtllm-build` on the path."""
+        if (found := shutil.which(program or PROGRAM)) is None:
+            raise CosyExportError(f"{program or PROGRAM} was not found. Name the program with --trtllm-build PATH.")
+        path = Path(found).absolute()
+        python = _python_of(path)
+        with _work_folder() as work:
+            _run("ask TensorRT-LLM for its version and GPU", [python, DRIVER.name, "describe", "answer.json"], work)
+            return cls(path, python, **json.loads((work / "answer.json").read_bytes()))
+
+    @property
+    def library(self) -> str:
+        return f"TensorRT-LLM {self.version}"
+
+    @property
+    def key(self) -> str:
+        return re.sub(r"[^a-z0-9.]+", "-", f"{self.device} trtllm {self.version}".lower()).strip("-")
+
+    def build(self, checkpoint: Path, output: Path, dtype: str, max_batch: int, max_context: int) -> None:
+        arguments = build_arguments(str(checkpoint.absolute()), str(output.absolute()), dtype, max_batch, max_context)
+        with _work_folder() as work:  # it drops a timing cache where it runs
+            _run("build the talker's engine", [self.program, *arguments], work, dtype)
+        for name in (PLAN, ENGINE_CONFIG):
+            if not (output / name).is_file():
+                raise EngineError(f"{self.program} wrote no {name}. Use the trtllm-build of TensorRT-LLM 1.2.")
+
+    def logits(self, engine: Path, dtype: str, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """The logits after each prompt, ``(prompts, vocabulary)``."""
+        with _work_folder() as work:
+            (work / "prompts.json").write_text(json.dumps(prompts), encoding="utf-8")
+            command = [self.python, DRIVER.name, "logits", "answer.npy", engine.absolute(), "prompts.json"]
+            _run("run the talker's engine", command, work, dtype)
+            return torch.from_numpy(np.load(work / "answer.npy"))
+
+
+def _python_of(program: Path) -> Path:
+    """The interpreter in a script's first line, or else the one beside it."""
+    with program.open("rb") as script:
+        first_line = os.fsdecode(script.readline(1024))
+    declared = re.match(r"#!\s*(?:\S*/env\s+)?(\S*python[\d.]*)\s", first_line)
+    beside = [folder / name for folder in (program.parent, program.resolve().parent) for name in ("python", "python3")]
+    for candidate in [declared[1], *beside] if declared else beside:
+        if found := shutil.which(candidate):
+            return Path(found).absolute()
+    raise CosyExportError(
+        f"Cannot tell which Python runs {program}. Name the trtllm-build in the bin folder of TensorRT-LLM's "
+        "environment, or put a `python` that enters that environment beside it."
+    )
+
+
+@contextmanager
+def _work_folder() -> Iterator[Path]:
+    """The driver runs from a copy: in its own folder, our modules would hide TensorRT-LLM's of the same name."""
+    with tempfile.TemporaryDirectory(prefix="cosyexport-trtllm-") as work:
+        shutil.copyfile(DRIVER, Path(work) / DRIVER.name)
+        yield Path(work)
+
+
+def _run(purpose: str, command: Sequence[object], work: Path, dtype: str = "") -> None:
+    environment = os.environ | ({"NVIDIA_TF32_OVERRIDE": "0"} if dtype == "float32" else {})
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        done = subprocess.run(list(map(str, command)), cwd=work, env=environment, timeout=TIMEOUT_SECONDS, **streams)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise EngineError(f"Could not {purpose}: {error}. Check TensorRT-LLM's installation.") from error
+    if done.returncode != 0:
+        last_lines = "\n".join(done.stdout.decode("utf-8", "replace").splitlines()[-QUOTED_LINES:])
+        raise engine_failure(
+            f"Could not {purpose}: {Path(str(command[0])).name} exited with {done.returncode}. It needs "
+            f"TensorRT-LLM 1.2 and a GPU with free memory. Its last lines:\n{last_lines}"
+        )

@@ -1,0 +1,1 @@
+"""Word error rate and speaker similarity, for `eval`."""

@@ -1,0 +1,154 @@
+"""`eval`: speak a list, then have Whisper listen to it and the speaker encoder compare its voices."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import io
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from cosyexport.engines.backends import CPU, chosen_gpu
+from cosyexport.errors import CosyExportError
+from cosyexport.evaluation.error_rate import count_errors, count_plain_errors, languages_of
+from cosyexport.evaluation.folder import RESULT, EvalFolder
+from cosyexport.evaluation.quality import Baseline, Judges, Result, Score, Thresholds, summarize
+from cosyexport.evaluation.whisper import Whisper
+from cosyexport.files import sha256_of, write_atomically
+from cosyexport.models.features import ENCODER_RATE, resample
+from cosyexport.progress import bar
+from cosyexport.runtime.text.lists import BadRow, Row
+from cosyexport.runtime.voices.audio import MIN_SECONDS, read_audio
+from cosyexport.runtime.voices.encoders import SPEAKER_ENCODER, PromptEncoders
+from cosyexport.speaking.lists import ListOutcome, audio_file, read_rows, speak_rows
+from cosyexport.speaking.utterance import Delivery, Setup, check_apart
+
+EXTRA = "transformers", "jiwer", "opencc", "wetext", "py3langid"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    list_file: Path
+    folder: Path
+    asr: str
+    delivery: Delivery
+    voice: str | None = None  # these two serve the rows that name no voice
+    voice_text: str | None = None
+    language: str | None = None  # of every row; by default each row's own
+    ground_truth: bool = False  # score the list's real recordings, and speak nothing
+    baseline: Path | None = None
+    thresholds: Thresholds = field(default_factory=Thresholds)
+
+
+def evaluate(setup: Setup, job: Evaluation) -> Result:
+    """Write the result into the job's folder, and return it."""
+    _require_extra()
+    check_apart({"-o": job.folder / RESULT}, {"--baseline": job.baseline})
+    baseline = Baseline.read(job.baseline) if job.baseline else None
+    rows = read_rows(setup, job.list_file, job.voice, job.voice_text)
+    folder = EvalFolder(job.folder, run := _run_of(setup, job))
+    scorer = _Scorer(setup, job, folder, [row for row in rows if isinstance(row, Row)])
+    if baseline:
+        baseline.check_comparable(scorer.judges, scorer.tasks)
+    folder.begin({row: _digest(scorer.tasks[row.name], row.seed) for row in scorer.languages})
+    outcome = _as_they_are(rows) if job.ground_truth else speak_rows(setup, rows, folder.audio, job.delivery)
+    scores = scorer.score_all(outcome)
+    summary, changes = summarize(scores), baseline.changes(scores) if baseline else {}
+    breaches = list(job.thresholds.breaches(summary, changes))
+    result = Result(scorer.judges, run, summary, changes, breaches, scores, outcome.failed)
+    write_atomically(folder.result, result.to_json())
+    return result
+
+
+def _require_extra() -> None:
+    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
+        raise CosyExportError(f"`eval` needs {', '.join(missing)}. Install the extra: pip install 'cosyexport[eval]'.")
+
+
+def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:
+    remote = setup.options.get("talker_url") and _digest(setup.options["talker_url"], setup.options.get("talker_model"))
+    return {
+        "bundle": setup.contents.bundle.content_digest(),
+        "backend": str(setup.chosen),
+        "batch_invariant": bool(setup.options.get("batch_invariant")),
+        "remote_talker": remote,  # a hash, as its URL may hold a password
+        "ground_truth": job.ground_truth,
+        **asdict(job.delivery),
+    }
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def _as_they_are(rows: Sequence[Row | BadRow]) -> ListOutcome:
+    outcome = ListOutcome(skipped=[row for row in rows if isinstance(row, Row)])
+    for row in rows:
+        if isinstance(row, BadRow):
+            outcome.fail(row.line, row.message)
+    return outcome
+
+
+def _task(row: Row, language: str) -> str:
+    """A recording counts by its content, so that a list may be moved."""
+    is_file = os.path.isfile(row.voice) and os.access(row.voice, os.R_OK)  # noqa: PTH113 (Path raises on long names)
+    voice = sha256_of(Path(row.voice)) if is_file else row.voice
+    return _digest(row.text, voice, row.voice_text, row.instruct, row.speed, language)
+
+
+class _Scorer:
+    def __init__(self, setup: Setup, job: Evaluation, folder: EvalFolder, rows: list[Row]) -> None:
+        self._setup, self._job, self._folder = setup, job, folder
+        languages = [job.language] * len(rows) if job.language else languages_of([row.text for row in rows])
+        self.languages = dict(zip(rows, languages, strict=True))
+        self.tasks = {row.name: _task(row, language) for row, language in self.languages.items()}
+        self._whisper = Whisper(job.asr, chosen_gpu(setup.device) or CPU)
+        self._whisper.check_languages(languages)
+        bundle = setup.contents.bundle
+        self._encoders = PromptEncoders(bundle.path("frontend"), setup.chosen.device.index)
+        self.judges = Judges(job.asr, self._whisper.sha256, bundle.sha256(f"frontend/{SPEAKER_ENCODER}"))
+
+    def score_all(self, outcome: ListOutcome) -> list[Score]:
+        """Rows that cannot be scored join the outcome's failures."""
+        scores, ready = [], {*outcome.made, *outcome.skipped}
+        for row in bar([row for row in self.languages if row in ready], "Scoring", unit="row"):
+            try:
+                wanted, wave = self._setup.frontend.voice(row.voice).speaker, self._wave(row)
+            except CosyExportError as error:
+                outcome.fail(row.line, str(error))
+            else:
+                scores.append(self._score(row, wave, wanted))
+        return scores
+
+    def _wave(self, row: Row) -> Tensor:
+        """(samples,) at 16 kHz. Our own speech is scored even if it is silent or next to empty."""
+        if self._job.ground_truth:
+            if row.truth is None:
+                raise CosyExportError("there is no real recording. Fill in `truth`, or leave out --ground-truth.")
+            return resample(*read_audio(row.truth, max_seconds=None), ENCODER_RATE)
+        file = audio_file(self._folder.audio, row)
+        try:
+            samples, rate = soundfile.read(io.BytesIO(file.read_bytes()), dtype="float32", always_2d=True)
+        except (OSError, soundfile.LibsndfileError) as error:
+            raise CosyExportError(f"{file} cannot be read. Delete it, and it is spoken again.") from error
+        padded = np.pad(samples.mean(axis=1), (0, max(0, int(MIN_SECONDS * rate) - len(samples))))
+        return resample(torch.from_numpy(padded), rate, ENCODER_RATE)
+
+    def _score(self, row: Row, wave: Tensor, wanted: np.ndarray) -> Score:
+        language = self.languages[row]
+        key = _digest(hashlib.sha256(wave.numpy().tobytes()).hexdigest(), self._whisper.sha256, language)
+        heard = self._folder.transcript(row, key, lambda: self._whisper(wave, language))
+        errors, plain = count_errors(row.text, heard, language), count_plain_errors(row.text, heard, language)
+        speakers = torch.from_numpy(self._encoders.speaker(wave)), torch.from_numpy(wanted)
+        similarity = float(torch.cosine_similarity(*speakers, dim=0).nan_to_num())
+        about = row.name, row.line, self.tasks[row.name], language, row.text, heard, len(wave) / ENCODER_RATE
+        return Score(*about, errors, errors.percent, plain.percent, similarity)

@@ -1,0 +1,57 @@
+"""An evaluation's folder. It remembers what made each file, so that resuming never scores stale audio."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cosyexport.errors import CosyExportError
+from cosyexport.files import disk_errors, write_atomically
+from cosyexport.runtime.text.lists import Row
+from cosyexport.speaking.lists import audio_file, make_folder
+
+RUN, RESULT = "run.json", "result.json"
+
+
+class EvalFolder:
+    def __init__(self, root: Path, run: dict[str, Any]) -> None:
+        """`run` is what decides the audio of every row: the bundle, the back end and the options."""
+        self.audio, self.result = root / "audio", root / RESULT
+        self._root, self._run, self._transcripts = root, run, root / "transcripts"
+        earlier = _read(root / RUN)
+        if not earlier and root.is_dir() and any(root.iterdir()):
+            raise CosyExportError(f"{root} is not empty and holds no evaluation. Give another folder to -o.")
+        if changed := [name for name, value in run.items() if earlier and earlier.get(name) != value]:
+            raise CosyExportError(
+                f"{root} holds a run with another {', '.join(changed)}. Give another folder to -o, or delete it."
+            )
+        self._spoken: dict[str, str] = earlier.get("rows", {})
+
+    def begin(self, requests: Mapping[Row, str]) -> None:
+        """Drop the audio of each row whose request's hash has changed."""
+        make_folder(self._root)
+        with disk_errors(self._root):
+            self.result.unlink(missing_ok=True)  # a run that stops must not leave the last one's verdict
+            for row, request in requests.items():
+                if self._spoken.get(row.name) != request:
+                    audio_file(self.audio, row).unlink(missing_ok=True)
+        self._spoken |= {row.name: request for row, request in requests.items()}
+        write_atomically(self._root / RUN, json.dumps(self._run | {"rows": self._spoken}, indent=1))
+        make_folder(self._transcripts)
+
+    def transcript(self, row: Row, key: str, listen: Callable[[], str]) -> str:
+        """The stored one if it has this key: the hash of the audio, the recogniser and the language."""
+        stored = _read(path := self._transcripts / f"{row.name}.json")
+        if stored.get("key") != key or not isinstance(stored.get("heard"), str):
+            stored = {"key": key, "heard": listen()}
+            write_atomically(path, json.dumps(stored, ensure_ascii=False))
+        return str(stored["heard"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

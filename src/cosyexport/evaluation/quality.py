@@ -1,0 +1,199 @@
+"""An evaluation's result: each row's scores, their means by language, and the comparison with an earlier one."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from cosyexport.errors import CosyExportError
+from cosyexport.evaluation.error_rate import BY_CHARACTER, SCORING_VERSION, Errors
+from cosyexport.progress import log
+
+SIMILARITY_NOTE = (
+    "Similarity is the cosine of the checkpoint's own CAM++ speaker vectors, on which the model is conditioned. "
+    "It is not comparable with published WavLM figures."
+)
+
+
+class QualityError(CosyExportError):
+    """A score is beyond a limit that the user set."""
+
+    exit_status = 1
+
+
+@dataclass(frozen=True)
+class Judges:
+    """What gave the scores. Results are comparable only if all of these but the name are equal."""
+
+    asr: str = field(compare=False)
+    asr_sha256: str
+    speaker_encoder_sha256: str
+    scoring_version: int = SCORING_VERSION
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    line: int
+    task_sha256: str  # of the text, the voice and the language: equal where two results asked for the same
+    language: str
+    text: str
+    heard: str
+    seconds: float
+    errors: Errors
+    error_percent: float
+    plain_error_percent: float
+    campplus_similarity: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    metric: str  # WER or CER
+    rows: int
+    error_percent: float  # the mean over the rows, as in seed-tts-eval
+    pooled_error_percent: float  # all errors over the whole length
+    plain_error_percent: float
+    campplus_similarity: float
+
+
+def summarize(scores: Sequence[Score]) -> dict[str, Summary]:
+    """By language, as rates of words and of characters cannot be averaged."""
+    languages = sorted({score.language for score in scores})
+    return {language: _summary([score for score in scores if score.language == language]) for language in languages}
+
+
+def _summary(scores: list[Score]) -> Summary:
+    errors, length = sum(score.errors.total for score in scores), sum(score.errors.length for score in scores)
+    return Summary(
+        "CER" if scores[0].language in BY_CHARACTER else "WER",
+        len(scores),
+        fmean(score.error_percent for score in scores),
+        100 * errors / max(length, 1),
+        fmean(score.plain_error_percent for score in scores),
+        fmean(score.campplus_similarity for score in scores),
+    )
+
+
+@dataclass(frozen=True)
+class Change:
+    """From a baseline, over the rows that both have."""
+
+    rows: int
+    error_rise: float  # in percentage points
+    similarity_drop: float
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: Path
+    judges: Judges
+    scores: list[Score]
+
+    @classmethod
+    def read(cls, path: Path) -> Baseline:
+        try:
+            data = json.loads(path.read_bytes())
+            scores = [Score(**row | {"errors": Errors(**row["errors"])}) for row in data["rows"]]
+            if not all(math.isfinite(score.error_percent + score.campplus_similarity) for score in scores):
+                raise ValueError("a score is not a number")
+            summarize(scores)
+            return cls(path, Judges(**data["judges"]), scores)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
+            raise CosyExportError(
+                f"{path}: cannot read the baseline ({cause}). Give the result.json of an earlier `cosyexport eval`."
+            ) from error
+
+    def check_comparable(self, judges: Judges, tasks: Mapping[str, str]) -> None:
+        """`tasks` holds each row's `task_sha256` by its name."""
+        if self.judges.asr_sha256 != judges.asr_sha256:
+            raise CosyExportError(
+                f"{self.path} was scored by {self.judges.asr}, whose weights are not those of {judges.asr}. "
+                "Use the same --asr for both."
+            )
+        if self.judges != judges:
+            raise CosyExportError(f"{self.path} had another speaker encoder or scoring. Make the baseline again.")
+        if not any(tasks.get(score.name) == score.task_sha256 for score in self.scores):
+            raise CosyExportError(f"{self.path} has no row with this list's id, text and voice. Use the same list.")
+
+    def changes(self, scores: Sequence[Score]) -> dict[str, Change]:
+        before, after = ({(score.name, score.task_sha256): score for score in side} for side in (self.scores, scores))
+        shared = [task for task in after if task in before]
+        if len(shared) < max(len(before), len(after)):
+            log.warning("Only %d row(s) are the same here and in %s: the change is over those.", len(shared), self.path)
+        old, new = (summarize([side[task] for task in shared]) for side in (before, after))
+        return {
+            language: Change(
+                new[language].rows,
+                new[language].error_percent - old[language].error_percent,
+                old[language].campplus_similarity - new[language].campplus_similarity,
+            )
+            for language in new
+        }
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Each holds for every language. None sets no limit."""
+
+    max_error: float | None = None
+    min_similarity: float | None = None
+    max_error_rise: float | None = None
+    max_similarity_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in asdict(self).items():
+            if limit is not None and not math.isfinite(limit):
+                raise CosyExportError(f"--{name.replace('_', '-')} is {limit}. Give a finite number.")
+
+    def breaches(self, summaries: Mapping[str, Summary], changes: Mapping[str, Change]) -> Iterator[str]:
+        for language, now in summaries.items():
+            if self.max_error is not None and now.error_percent > self.max_error:
+                yield f"{language} {now.metric} is {now.error_percent:.2f}%, over {self.max_error:g}%"
+            if self.min_similarity is not None and now.campplus_similarity < self.min_similarity:
+                yield f"{language} similarity is {now.campplus_similarity:.4f}, under {self.min_similarity:g}"
+        for language, change in changes.items():
+            metric = summaries[language].metric
+            if self.max_error_rise is not None and change.error_rise > self.max_error_rise:
+                yield f"{language} {metric} rose by {change.error_rise:.2f} points, over {self.max_error_rise:g}"
+            if self.max_similarity_drop is not None and change.similarity_drop > self.max_similarity_drop:
+                yield f"{language} similarity fell by {change.similarity_drop:.4f}, over {self.max_similarity_drop:g}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """`result.json`."""
+
+    judges: Judges
+    run: dict[str, Any]  # what made the audio
+    summary: dict[str, Summary]
+    changes: dict[str, Change]
+    breaches: list[str]
+    rows: list[Score]
+    failed: list[Any]  # the rows that have no score: their line, and why
+    note: str = SIMILARITY_NOTE
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n"
+
+    def require_within_limits(self) -> None:
+        if self.breaches:
+            raise QualityError(f"Quality is beyond its limits: {'; '.join(self.breaches)}.")
+
+
+def table(result: Result) -> str:
+    lines = [f"{'Language':<10}{'Rows':>6}{'Errors':>13}{'Pooled':>9}{'Plain':>9}{'CAM++ similarity':>18}"]
+    for language, now in result.summary.items():
+        rates = f"{now.metric} {now.error_percent:.2f}%".rjust(13)
+        rates += f"{now.pooled_error_percent:>8.2f}%{now.plain_error_percent:>8.2f}%"
+        lines.append(f"{language:<10}{now.rows:>6}{rates}{now.campplus_similarity:>18.4f}")
+        if change := result.changes.get(language):
+            lines.append(
+                f"{'  change':<10}{change.rows:>6}{change.error_rise:>+12.2f}{0 - change.similarity_drop:>+37.4f}"
+            )
+    return "\n".join([*lines, f"Transcribed by {result.judges.asr}. {result.note}"])

@@ -1,0 +1,1 @@
+"""Weights as the fused kernels read them."""

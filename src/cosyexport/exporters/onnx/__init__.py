@@ -1,0 +1,1 @@
+"""The runtime's graphs as ONNX."""

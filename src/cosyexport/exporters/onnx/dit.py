@@ -1,0 +1,100 @@
+"""The DiT as a graph: fused projections, with the residual stream and the norms in float32."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosyexport.exporters.onnx.layers import Dense, attend, dtype_of, frozen
+from cosyexport.exporters.onnx.repeated import Repeated
+from cosyexport.models.dit import NORM_EPS, POSITION_GROUPS, POSITION_KERNEL, DiT
+from cosyexport.models.peaks import Peaks
+from cosyexport.profiles.spec import Rung
+
+VECTORS_PER_BLOCK = 6  # shift, scale and gate, for the attention and for the MLP
+
+
+def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS) * (1 + scale) + shift
+
+
+class _Block(nn.Module):
+    def __init__(self, block: nn.Module, heads: int, head_dim: int, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.dtype = heads, head_dim, dtype_of(rung)
+        self.qkv = Dense(block, ("q", "k", "v"), rung, peaks, self._rearrange)
+        self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
+
+    def _rearrange(self, outputs: Tensor) -> Tensor:
+        """Scale the queries, and part head 0's pairs into halves: keys and queries alike, so no score changes."""
+
+        def parted(x: Tensor) -> Tensor:
+            return torch.cat(
+                [x[..., 0 : self.head_dim : 2], x[..., 1 : self.head_dim : 2], x[..., self.head_dim :]], -1
+            )
+
+        q, k, v = outputs.chunk(3, dim=-1)
+        return torch.cat([parted(q) * self.head_dim**-0.5, parted(k), v], dim=-1)
+
+    def forward(self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors
+        qkv = self.qkv(_modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], -1)
+        q, k, v = qkv.split(self.heads * self.head_dim, dim=-1)
+        parts = self._rotate(q, cos, sin), self._rotate(k, cos, sin), v.to(self.dtype)
+        q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
+        x = x + gate * self.o(attend(q, k, v, mask).transpose(1, 2).reshape(*x.shape[:-1], -1)).float()
+        return x + mlp_gate * self.down(F.gelu(self.up(_modulate(x, mlp_shift, mlp_scale)), approximate="tanh")).float()
+
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        half = self.head_dim // 2
+        even, odd = x[..., :half].float(), x[..., half : 2 * half].float()
+        parts = [(even * cos - odd * sin).to(x.dtype), (odd * cos + even * sin).to(x.dtype)]
+        return torch.cat([*parts, x[..., 2 * half :]] if self.heads > 1 else parts, dim=-1)
+
+
+class DiTBody(nn.Module):
+    """All of the DiT between its inputs and its last projection."""
+
+    def __init__(self, dit: DiT, rung: Rung, peaks: Peaks, max_frames: int) -> None:
+        super().__init__()
+        self.rung, self.dtype, dims = rung, dtype_of(rung), dit.dims
+        self.project_in = Dense(dit, ("project_in",), rung, peaks)
+        convs = [layer for layer in dit.position if isinstance(layer, nn.Conv1d)]
+        self.position_weights = nn.ParameterList(frozen(conv.weight, self.dtype) for conv in convs)
+        self.position_biases = nn.ParameterList(frozen(conv.get_parameter("bias"), self.dtype) for conv in convs)
+        # Tables, because an engine's sine is not exact for large angles.
+        angles = torch.arange(max_frames)[:, None] * dit.frequencies.cpu()
+        self.cos, self.sin = frozen(angles.cos()), frozen(angles.sin())
+        blocks = (
+            _Block(b, dims.heads, dims.head_dim, rung, peaks.within(f"blocks.{n}")) for n, b in enumerate(dit.blocks)
+        )
+        self.blocks = Repeated(blocks, outputs_like=lambda x, *_: x)
+
+    @staticmethod
+    def ordered(x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor) -> list[Tensor]:
+        return [x, cond, mu, spks]
+
+    def forward(self, inputs: Tensor, modulation: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The normalised output, and the residual stream after each block.
+
+        inputs: (rows, frames, 4 * bins), as x, cond, mu, spks. mask: (rows, 1, frames, frames), added to the scores.
+        modulation: (rows, vectors, width), and then the stream is (rows, frames, width);
+        or (vectors, width) for all rows, and then it is (rows * frames, width), for which TensorRT has faster norms.
+        """
+        x = self.project_in(inputs)
+        position = x.to(self.dtype).transpose(1, 2)
+        for weight, bias in zip(self.position_weights, self.position_biases, strict=True):
+            position = F.mish(F.conv1d(F.pad(position, (POSITION_KERNEL - 1, 0)), weight, bias, groups=POSITION_GROUPS))
+        x = x.float() + position.transpose(1, 2).float()
+        frames = torch.arange(x.shape[1], dtype=torch.int32)
+        cos, sin = F.embedding(frames, self.cos), F.embedding(frames, self.sin)
+        if modulation.ndim == 2:
+            x, vectors = x.flatten(0, 1), modulation.flatten().split(x.shape[-1])
+        else:
+            vectors = modulation.split(1, dim=1)
+        streams = []
+        for n, block in enumerate(self.blocks):
+            x = block(x, vectors[VECTORS_PER_BLOCK * n : VECTORS_PER_BLOCK * (n + 1)], cos, sin, mask)
+            streams.append(x)
+        return _modulate(x, vectors[-1], vectors[-2]), streams

@@ -1,0 +1,123 @@
+"""HiFT's pitch and source as graphs. The phase is a running sum of the pitch, so both need all of float32."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosyexport.exporters.onnx.layers import frozen, tap_weights, taps, within_lengths
+from cosyexport.models.hift import Pitch, Source
+from cosyexport.models.layers import PaddedConv
+from cosyexport.models.peaks import FP16_MAX, Peaks
+
+_COARSE_STEPS = 1024  # TF32 holds twice as many exactly
+_HZ_STEPS = 16  # per hertz
+
+
+def _grid(peak: Tensor) -> Tensor:
+    return 2 ** peak.clamp_min(1e-30).log2().ceil() / _COARSE_STEPS
+
+
+class _SplitConv(nn.Module):
+    """A convolution over (rows, frames, channels) that stays exact where an engine rounds products to TF32.
+
+    Input and weights are each a whole number of coarse steps plus a small rest. The coarse product has nothing
+    to round, and the rests are too small for their rounding to matter.
+    """
+
+    def __init__(self, conv: PaddedConv, peak: float) -> None:
+        super().__init__()
+        weight = tap_weights(conv)
+        grid = _grid(weight.abs().amax(dim=0))
+        coarse = (weight / grid).round() * grid
+        self.pads, self.grid = (conv.behind, conv.ahead), float(_grid(torch.tensor(peak)))
+        self.weight, self.coarse, self.rest = frozen(weight), frozen(coarse), frozen(weight - coarse)
+        self.bias = frozen(conv.get_parameter("bias"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = taps(x, self.pads)
+        # fp16 has TF32's precision: the detour through it keeps values beyond the measured peak exact too.
+        coarse = ((inputs / self.grid).round() * self.grid).clamp(-FP16_MAX, FP16_MAX).half().float()
+        y = coarse @ self.coarse + ((inputs - coarse) @ self.weight + coarse @ self.rest + self.bias)
+        return y.view(*x.shape[:2], -1)
+
+
+class PitchGraph(nn.Module):
+    def __init__(self, pitch: Pitch, peaks: Peaks) -> None:
+        super().__init__()
+        convs = [(n, layer) for n, layer in enumerate(pitch.layers) if isinstance(layer, PaddedConv)]
+        self.convs = nn.ModuleList(_SplitConv(conv, peaks[f"layers.{n}:in"]) for n, conv in convs)
+        self.reads_ahead = [conv.ahead > 0 for _, conv in convs]
+        self.weight, self.bias = frozen(pitch.classifier.weight[0]), frozen(pitch.classifier.bias)
+
+    def forward(self, mel: Tensor, lengths: Tensor) -> tuple[Tensor]:
+        present = within_lengths(lengths, mel.shape[2])
+        x = (mel * present[:, None]).transpose(1, 2)
+        for n, conv in enumerate(self.convs):
+            # A layer that reads ahead must find zeros past a row's end.
+            x = F.elu(conv(x * present[..., None] if n and self.reads_ahead[n] else x))
+        return (((x * self.weight).sum(dim=2) + self.bias).abs(),)
+
+
+class SourceGraph(nn.Module):
+    """Sums stand where products could: an engine would round those to TF32."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.dims, self.frame_rate = source.dims, round(1 / source.frame_seconds, 9)
+        self.harmonics = frozen(torch.arange(1, source.dims.harmonics + 1))
+        self.weight, self.bias = frozen(source.merge.weight[0]), frozen(source.merge.bias)
+
+    def forward(self, f0: Tensor, phase: Tensor, noise: Tensor) -> tuple[Tensor]:
+        dims = self.dims
+        turns = (phase[:, None] + self._cycles(f0))[..., None] * self.harmonics
+        tone = (torch.sin(2 * math.pi * (turns - turns.round())) * self.weight).sum(dim=2) * dims.sine_amplitude
+        voiced = (f0 > dims.voiced_threshold).float()
+        loudness = self._loudness(voiced)
+        source = (voiced * tone + self.bias)[..., None] + loudness[..., None] * (noise * self.weight).sum(dim=3)
+        return (source.tanh().flatten(1),)
+
+    def _loudness(self, voiced: Tensor) -> Tensor:
+        """Of the noise."""
+        return voiced * self.dims.voiced_noise + (1 - voiced) * (self.dims.sine_amplitude / 3)
+
+    def _cycles(self, f0: Tensor) -> Tensor:
+        """The running sum, less whole cycles. Its coarse part adds up exactly, so it does not drift with length."""
+        hertz = self._wrap(f0)
+        coarse = (hertz * _HZ_STEPS).round() / _HZ_STEPS
+        return (self._wrap(coarse.cumsum(dim=1)) + (hertz - coarse).cumsum(dim=1)) / self.frame_rate
+
+    def _wrap(self, hertz: Tensor) -> Tensor:
+        return hertz - self.frame_rate * (hertz / self.frame_rate).floor()
+
+
+class GlidingSourceGraph(SourceGraph):
+    """The phase runs from the middle of each frame to that of the next, and stands still beyond a row's outer two."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        samples = source.dims.samples_per_frame
+        from_middle = (torch.arange(samples) - (samples - 1) / 2)[:, None]
+        self.before, self.after = frozen(from_middle.clamp_max(0)), frozen(from_middle.clamp_min(0))
+
+    def forward(self, f0: Tensor, phase: Tensor, noise: Tensor, lengths: Tensor) -> tuple[Tensor]:  # type: ignore[override]
+        dims, own = self.dims, f0 * within_lengths(lengths, f0.shape[1])
+        arriving, leaving = own * (torch.arange(f0.shape[1], dtype=torch.int32) > 0), F.pad(own, (0, 1))[:, 1:]
+        turns = (phase[:, None] + self._cycles(f0))[..., None, None] * self.harmonics
+        turns = turns + self.before * self._steps(arriving) + self.after * self._steps(leaving)
+        tone = torch.sin(2 * math.pi * (turns - turns.round())) * dims.sine_amplitude
+        voiced = (f0 > dims.voiced_threshold).float()[..., None, None]
+        mixed = voiced * tone + self._loudness(voiced) * noise
+        return (((mixed * self.weight).sum(dim=3) + self.bias).tanh().flatten(1),)
+
+    def _steps(self, f0: Tensor) -> Tensor:
+        """Each harmonic's turns in one sample, less whole ones: (rows, frames, 1, harmonics)."""
+        turns = f0[..., None, None] * self.harmonics / (self.frame_rate * self.dims.samples_per_frame)
+        return turns - turns.floor()
+
+
+def source_graph(source: Source) -> SourceGraph:
+    return SourceGraph(source) if source.dims.causal else GlidingSourceGraph(source)

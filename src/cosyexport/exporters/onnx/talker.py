@@ -1,0 +1,96 @@
+"""The talker as a graph: fused projections, with the residual stream and the norms in float32."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosyexport.exporters.onnx.layers import Dense, additive_mask, dtype_of, frozen
+from cosyexport.exporters.onnx.repeated import Repeated
+from cosyexport.models.peaks import Peaks
+from cosyexport.models.talker import Talker, TalkerBlock, rotary_angles
+from cosyexport.profiles.spec import GraphSpec, Rung
+
+
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(dim=-1, keepdim=True) + eps) * weight
+
+
+class _Block(nn.Module):
+    def __init__(self, block: TalkerBlock, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.dims, self.dtype = block.dims, dtype_of(rung)
+        self.attention_norm, self.mlp_norm = frozen(block.attention_norm.weight), frozen(block.mlp_norm.weight)
+        self.qkv, self.o = Dense(block, ("q", "k", "v"), rung, peaks), Dense(block, ("o",), rung, peaks)
+        self.gate_up, self.down = Dense(block, ("gate", "up"), rung, peaks), Dense(block, ("down",), rung, peaks)
+
+    def forward(
+        self, x: Tensor, turn: tuple[Tensor, Tensor], keys: Tensor, values: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dims, rows, new = self.dims, keys.shape[0], turn[0].shape[2]
+        heads = self.qkv(_normalize(x, self.attention_norm, dims.norm_eps))
+        heads = heads.view(rows, new, dims.heads + 2 * dims.kv_heads, dims.head_dim).transpose(1, 2)
+        q, k, v = heads.split([dims.heads, dims.kv_heads, dims.kv_heads], dim=1)
+        q, k, v = _rotate(q, *turn) * dims.head_dim**-0.5, _rotate(k, *turn).to(self.dtype), v.to(self.dtype)
+        # The heads that share a key head become its extra queries, so that the cache is never repeated.
+        q = q.reshape(rows, dims.kv_heads, -1, dims.head_dim)
+        mixed = _attend(q, (keys, k), (values, v), mask)
+        mixed = mixed.view(rows, dims.heads, new, dims.head_dim).transpose(1, 2).reshape(rows * new, -1)
+        x = x + self.o(mixed).float()
+        gate, up = self.gate_up(_normalize(x, self.mlp_norm, dims.norm_eps)).split(dims.mlp_width, dim=-1)
+        return x + self.down(F.silu(gate) * up).float(), k, v
+
+
+def _block_outputs_like(x: Tensor, turn: tuple[Tensor, Tensor], keys: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    entry = keys.new_zeros(*keys.shape[:2], turn[0].shape[2], keys.shape[3])
+    return x, entry, entry
+
+
+def _attend(queries: Tensor, keys: tuple[Tensor, Tensor], values: tuple[Tensor, Tensor], mask: Tensor) -> Tensor:
+    """Over the cached and the new positions. Only their scores are joined, so that the cache is never copied."""
+    queries, context = queries.to(mask.dtype), keys[0].shape[2]
+    scores = torch.cat([queries @ part.to(mask.dtype).transpose(2, 3) for part in keys], dim=-1) + mask
+    weights = scores.softmax(dim=-1).to(values[0].dtype)
+    return weights[..., :context] @ values[0] + weights[..., context:] @ values[1]
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    x, half = x.float(), x.shape[-1] // 2
+    return x * cos + torch.cat([x[..., half:], x[..., :half]], dim=-1) * signed_sin
+
+
+class TalkerGraph(nn.Module):
+    def __init__(self, talker: Talker, spec: GraphSpec, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.dims, self.rung = talker.dims, rung
+        # Tables, because an engine's sine is not exact for large angles.
+        angles = rotary_angles(talker.dims, torch.arange(spec.longest("context") + spec.longest("new")))
+        self.cos = frozen(torch.cat([angles.cos(), angles.cos()], dim=-1))
+        self.signed_sin = frozen(torch.cat([-angles.sin(), angles.sin()], dim=-1))
+        blocks = (_Block(block, rung, peaks.within(f"blocks.{n}")) for n, block in enumerate(talker.blocks))  # type: ignore[arg-type]
+        self.blocks = Repeated(blocks, _block_outputs_like)
+        self.norm = frozen(talker.norm.weight)
+        # Tensor cores take only products whose sizes are multiples of 8.
+        self.head = Dense(talker, ("head",), rung, peaks, lambda logits: F.pad(logits, (0, -logits.shape[-1] % 8)))
+
+    def forward(self, x: Tensor, past: Tensor, last: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
+        new = torch.arange(x.shape[1], dtype=torch.int32)
+        positions = past[:, None] + new
+        turn = F.embedding(positions, self.cos)[:, None], F.embedding(positions, self.signed_sin)[:, None]
+        mask = self._mask(past, new, cache[0].shape[2])
+        entries, streams, shape = [], [], x.shape
+        x = x.flatten(0, 1)  # one large product is faster than a batch of small ones
+        for n, block in enumerate(self.blocks):
+            x, k, v = block(x, turn, cache[2 * n], cache[2 * n + 1], mask)
+            entries += [k, v]
+            streams.append(x)
+        chosen = x.view(shape).gather(1, last.long()[:, None, None].expand(-1, 1, self.dims.width))[:, 0]
+        logits = self.head(_normalize(chosen, self.norm, self.dims.norm_eps))[:, : self.dims.head_size].float()
+        return logits, torch.stack(entries), *streams
+
+    def _mask(self, past: Tensor, new: Tensor, context: int) -> Tensor:
+        """Each query sees the filled part of the cache, and the new positions up to its own."""
+        query = torch.cat([new] * (self.dims.heads // self.dims.kv_heads))[:, None]
+        slot = torch.arange(context + new.shape[0], dtype=torch.int32)
+        return additive_mask((slot < past[:, None, None]) | ((slot >= context) & (slot - context <= query)), self.rung)

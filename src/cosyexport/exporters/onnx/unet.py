@@ -1,0 +1,123 @@
+"""The U-Net as a graph, with the residual stream and the norms in float32.
+
+Its convolutions are matrix products, so channels stay last throughout and an engine has none to compile.
+The stream is flat within a layer and (rows, frames, width) between layers, so that no size is found by division.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, taps
+from cosyexport.exporters.onnx.repeated import Repeated
+from cosyexport.models.peaks import Peaks
+from cosyexport.models.unet import Level, NormedConv, Resnet, UNet, UNetBlock
+from cosyexport.profiles.spec import FP32, FP32_SPLIT, Rung
+
+
+def _for_convolutions(rung: Rung) -> Rung:
+    """The whole stream goes through them, level after level, so what TF32 cuts off there would add up."""
+    return FP32_SPLIT if rung == FP32 else rung
+
+
+def _framed(flat: Tensor, like: Tensor) -> Tensor:
+    return flat.view(like.shape[0], like.shape[1], flat.shape[1])
+
+
+class _FramedDense(Dense):
+    def forward(self, x: Tensor) -> Tensor:
+        return _framed(super().forward(x.flatten(0, 1)), x)
+
+
+class CausalTaps(nn.Module):
+    """The causal convolution `name` of `parent`. Its output is flat."""
+
+    def __init__(self, parent: nn.Module, name: str, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.dense, self.behind = Dense(parent, (name,), _for_convolutions(rung), peaks), getattr(parent, name).behind
+        self.zeroes_unseen = False  # padding at a row's end is never read, so only a mask with holes needs this
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        if self.zeroes_unseen:
+            x = x * (mask[:, 0, -1] == 0).float()[..., None]
+        return self.dense(taps(x, (self.behind, 0))).float()
+
+
+class _NormedConv(nn.Module):
+    def __init__(self, layer: NormedConv, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.conv, self.norm = CausalTaps(layer, "conv", rung, peaks), Norm(layer.norm)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return _framed(F.mish(self.norm(self.conv(x, mask))), x)
+
+
+class _Resnet(nn.Module):
+    def __init__(self, resnet: Resnet, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.first = _NormedConv(resnet.block1, rung, peaks.within("block1"))
+        self.second = _NormedConv(resnet.block2, rung, peaks.within("block2"))
+        self.shortcut = _FramedDense(resnet, ("res_conv",), _for_convolutions(rung), peaks)
+
+    def forward(self, x: Tensor, shift: Tensor, mask: Tensor) -> Tensor:
+        return self.second(self.first(x, mask) + shift, mask) + self.shortcut(x).float()
+
+
+class _Block(nn.Module):
+    def __init__(self, block: UNetBlock, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.dtype = block.dims.heads, block.dims.head_dim, dtype_of(rung)
+        self.attention_norm, self.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
+        self.qkv = _FramedDense(block, ("q", "k", "v"), rung, peaks, self._scale_queries)
+        self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
+
+    def _scale_queries(self, outputs: Tensor) -> Tensor:
+        q, k, v = outputs.chunk(3, dim=-1)
+        return torch.cat([q * self.head_dim**-0.5, k, v], dim=-1)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        flat, inner = x.flatten(0, 1), self.heads * self.head_dim
+        parts = self.qkv(_framed(self.attention_norm(flat), x)).split(inner, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
+        flat = flat + self.o(attend(q, k, v.to(self.dtype), mask).transpose(1, 2).reshape(-1, inner)).float()
+        return _framed(flat + self.down(F.gelu(self.up(self.mlp_norm(flat)))).float(), x)
+
+
+class UNetBody(nn.Module):
+    """All of the U-Net between its inputs and its last projection."""
+
+    def __init__(self, unet: UNet, rung: Rung, peaks: Peaks) -> None:
+        super().__init__()
+        self.rung, self.dims, width = rung, unet.dims, unet.dims.width
+        levels: dict[str, Level] = dict(zip(unet.dims.level_names, (unet.down, *unet.middle, unet.up), strict=True))  # type: ignore[arg-type]
+        resnets = (_Resnet(level.resnet, rung, peaks.within(f"{name}.resnet")) for name, level in levels.items())
+        self.resnets = Repeated(resnets, outputs_like=lambda x, *_: x.new_zeros(*x.shape[:-1], width))
+        blocks = (_Block(unet.get_submodule(name), rung, peaks.within(name)) for name in unet.dims.block_names)  # type: ignore[arg-type]
+        self.blocks = Repeated(blocks, outputs_like=lambda x, *_: x)
+        self.after_down, self.after_up = (CausalTaps(unet, name, rung, peaks) for name in ("after_down", "after_up"))
+        self.final = _NormedConv(unet.final_block, rung, peaks.within("final_block"))
+
+    @staticmethod
+    def ordered(x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor) -> list[Tensor]:
+        return [x, mu, spks, cond]
+
+    def forward(self, inputs: Tensor, modulation: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """As the DiT's body. `modulation` has one vector for each level."""
+        x = inputs.float()
+        shifts = modulation.flatten().split(self.dims.width) if modulation.ndim == 2 else modulation.split(1, dim=1)
+        streams: list[Tensor] = []
+        skip = self._level(0, x, shifts[0], mask, streams)
+        x = _framed(self.after_down(skip, mask), skip)
+        for level in range(1, len(shifts) - 1):
+            x = self._level(level, x, shifts[level], mask, streams)
+        x = self._level(len(shifts) - 1, torch.cat([x, skip], dim=-1), shifts[-1], mask, streams)
+        return self.final(_framed(self.after_up(x, mask), x), mask), streams
+
+    def _level(self, level: int, x: Tensor, shift: Tensor, mask: Tensor, streams: list[Tensor]) -> Tensor:
+        x = self.resnets[level](x, shift, mask)
+        for n in range(self.dims.blocks_per_level):
+            x = self.blocks[level * self.dims.blocks_per_level + n](x, mask)
+            streams.append(x)
+        return x

@@ -1,0 +1,115 @@
+"""Write a module as the ONNX graph that a declaration describes."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from cosyexport.engines.runner import tensor_dtype
+from cosyexport.exporters.onnx.repeated import Stencil, expand_stamps, stamp_blocks
+from cosyexport.profiles.spec import Axis, GraphSpec, Rung, Sizes
+
+OPSET = 18  # TensorRT 10.13, which the original pins, has none of the later operators
+IR_VERSION = 10
+_SIZES = (3, 5, 13), (4, 7, 17)  # the second are all larger, so that every sum and product of axes differs too
+
+
+def write_onnx(module: nn.Module, spec: GraphSpec, rung: Rung, path: Path, *, one_file: bool = False) -> None:
+    """`module` takes the inputs in order, and returns the outputs and then the outputs of `spec.blocks`.
+
+    The weights go to `<path>.data` unless `one_file` is set. The same module gives the same bytes.
+    Its `Repeated` blocks are used up.
+    """
+    axes = dict.fromkeys(size.name for tensor in spec.inputs for size in tensor.shape if isinstance(size, Axis))
+    # Sizes that differ from each other and from 1, or tracing would take them for the same axis or a constant.
+    examples, others = (_examples(spec, rung, dict(zip(axes, sizes[-len(axes) :], strict=True))) for sizes in _SIZES)
+    dims = {name: torch.export.Dim(name, min=2) for name in axes}
+    dynamic = [{n: _dim(dims, size) for n, size in enumerate(t.shape) if isinstance(size, Axis)} for t in spec.inputs]
+    stencils = stamp_blocks(module)
+    for inputs in (examples, others) if stencils else ():
+        module(*inputs)
+    model = _trace(module, examples, dynamic)
+    expand_stamps(model, {stencil.name: _trace_stencil(stencil) for stencil in stencils})
+    _tidy(model, spec)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ir.save(model, path, external_data=None if one_file else path.name + ".data", size_threshold_bytes=4096)
+
+
+def _examples(spec: GraphSpec, rung: Rung, sizes: Sizes) -> tuple[Tensor, ...]:
+    return tuple(torch.ones(tensor.sized(sizes), dtype=tensor_dtype(tensor, rung)) for tensor in spec.inputs)
+
+
+def _trace_stencil(stencil: Stencil) -> ir.Graph:
+    """An axis is dynamic if its size differed between the two sets of examples."""
+    examples, others = stencil.examples[0], stencil.examples[-1]
+    dynamic = [
+        {n: torch.export.Dim.DYNAMIC for n in range(one.ndim) if one.shape[n] != other.shape[n]}
+        for one, other in zip(examples, others, strict=True)
+    ]
+    return _trace(stencil, tuple(example.detach() for example in examples), dynamic).graph
+
+
+def _trace(module: nn.Module, examples: tuple[Tensor, ...], dynamic: Sequence[dict[int, Any]]) -> ir.Model:
+    shapes: Any = torch.export.ShapesCollection()
+    for example, axes in zip(examples, dynamic, strict=True):
+        shapes[example] = axes
+    with _quiet():
+        program = torch.export.export(
+            module.eval(), examples, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
+        )
+        exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, optimize=True)
+    assert exported is not None
+    return exported.model
+
+
+def _dim(dims: dict[str, torch.export.Dim], axis: Axis) -> torch.export.Dim:
+    return dims[axis.name] if axis.times == 1 else axis.times * dims[axis.name]
+
+
+def _tidy(model: ir.Model, spec: GraphSpec) -> None:
+    """Give the graph its declared names and shapes, and drop what the tracer noted of this machine's files."""
+    graph = model.graph
+    declared = *spec.inputs, *spec.outputs
+    names = [tensor.name for tensor in declared] + list(spec.blocks)
+    public = [*graph.inputs, *graph.outputs]
+    for node in graph:
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+            value.shape = None
+            if value.name in names:
+                value.name += "_inner"
+    for value, name in zip(public, names, strict=True):
+        value.name = name
+        value.metadata_props.clear()
+    for value, tensor in zip(public, declared, strict=False):
+        value.shape = ir.Shape([size.label if isinstance(size, Axis) else size for size in tensor.shape])
+    del graph.outputs[len(spec.outputs) :]
+    for value in graph.initializers.values():
+        value.metadata_props.clear()
+    graph.metadata_props.clear()
+    model.ir_version = IR_VERSION
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of packages that we do not use, and of its own deprecations."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

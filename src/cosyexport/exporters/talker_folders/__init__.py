@@ -1,0 +1,1 @@
+"""The talker in the forms that other runtimes load."""

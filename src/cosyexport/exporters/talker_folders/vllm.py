@@ -1,0 +1,27 @@
+"""`talker-vllm/`: the layout that the original's `load_vllm` reads. The prompt arrives as embeddings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.checkpoint.shapes import HEAD_BIAS
+from cosyexport.exporters.talker_folders import qwen
+
+
+def write_talker_vllm(
+    folder: Path, dims: ModelDims, weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: torch.dtype
+) -> None:
+    """The vocabulary is the speech and control ids alone, so the tokenizer goes unused.
+
+    The config names no end token: the caller passes its stop ids with each request.
+    """
+    tables = {qwen.EMBEDDING: weights[qwen.SPEECH_EMBEDDING], qwen.HEAD: weights[qwen.SPEECH_HEAD]}
+    config = qwen.transformers_config(dims.talker, dims.talker.head_size, dtype) | {"use_bias": dims.talker.head_bias}
+    if dims.talker.head_bias:  # the original registers this class with vLLM
+        tables["lm_head.bias"], config["architectures"] = weights[HEAD_BIAS], ["CosyVoice2ForCausalLM"]
+    qwen.write_model(folder / "model.safetensors", config, qwen.body(weights) | tables, dtype)

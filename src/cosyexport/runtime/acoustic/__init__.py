@@ -1,0 +1,1 @@
+"""From speech tokens to audio: the flow and the vocoder."""

@@ -1,0 +1,130 @@
+"""Which tokens the flow sees at a time. All counts here are speech tokens, from the end of the voice's prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cosyexport.checkpoint.config.dims import FlowDims
+from cosyexport.errors import CosyExportError
+
+OFFLINE_CONTEXT = 50  # of finished mel, which a window continues as it would a prompt
+OFFLINE_OVERLAP = 25  # at a window's end, thrown away and made again with what follows them
+UNLIMITED = 2**40
+
+Read = Callable[[int], list[int]]  # the next so many tokens; fewer at the end
+
+
+@dataclass(frozen=True)
+class Window:
+    """The flow makes the frames of tokens [start, end), and those of [keep_from, keep_to) are kept."""
+
+    start: int
+    keep_from: int
+    keep_to: int
+    end: int
+    tokens: list[int]  # from `start`, with the encoder's look-ahead past `end`
+    streaming: bool
+    last: bool
+
+
+@dataclass(frozen=True)
+class Chunking:
+    left_context: int = 25  # 0 keeps what fits the profile
+    first_chunk: int = 25
+    max_chunk: int = 100
+    early_first_chunk: bool = False  # end it after exactly `first_chunk` tokens, not on the mask's next border
+
+
+WHOLE = Chunking(0, UNLIMITED, UNLIMITED)  # the chunk mask, in as few windows as the profile allows
+
+
+class _Tape:
+    """The tokens that later windows may still need."""
+
+    def __init__(self, read: Read, lookahead: int) -> None:
+        self._read, self._lookahead = read, lookahead
+        self._tokens: list[int] = []
+        self._first = 0
+        self.total = UNLIMITED  # until the end is seen
+
+    def reach(self, end: int) -> None:
+        """Read far enough to make the frames before `end`, and to know whether any follow."""
+        missing = end + max(self._lookahead, 1) - self._first - len(self._tokens)
+        if missing > 0 and self.total == UNLIMITED:
+            self._tokens += (tokens := self._read(missing))
+            if len(tokens) < missing:
+                self.total = self._first + len(self._tokens)
+
+    def window(self, start: int, keep_from: int, keep_to: int, end: int, streaming: bool) -> Window:
+        del self._tokens[: start - self._first]
+        self._first = start
+        tokens = self._tokens[: end + self._lookahead - start]
+        return Window(start, keep_from, keep_to, end, tokens, streaming, keep_to == self.total)
+
+
+class Planner:
+    def __init__(self, dims: FlowDims, max_frames: int, prompt_tokens: int) -> None:
+        self._lookahead, self._prompt = dims.encoder.lookahead, prompt_tokens
+        self._chunk = dims.chunk_frames // dims.frames_per_token
+        self._frames_per_token, self._max_frames = dims.frames_per_token, max_frames
+        self.room = max_frames // dims.frames_per_token - prompt_tokens
+
+    def check_room(self, tokens: int = UNLIMITED) -> None:
+        """Speech that does not fit in one window needs room for a chunk in each."""
+        if self.room < (needed := min(tokens, self._chunk)):
+            prompt, new = self._prompt * self._frames_per_token, needed * self._frames_per_token
+            raise CosyExportError(
+                f"The voice's prompt takes {prompt} of the flow's {self._max_frames} frames, which leaves no room "
+                f"to speak. Use a shorter recording, or export the bundle with --max-frames {prompt + new} or more."
+            )
+
+    def offline(self, read: Read) -> Iterator[Window]:
+        """Full attention: one window if the tokens fit, and overlapping ones if not."""
+        tape, done = _Tape(read, self._lookahead), 0
+        context, overlap = min(OFFLINE_CONTEXT, self.room // 4), min(OFFLINE_OVERLAP, self.room // 4)
+        while True:
+            start = max(0, done - context)
+            tape.reach(start + self.room)
+            if done == tape.total:
+                return
+            end = min(start + self.room, tape.total)
+            keep_to = end if end == tape.total else end - overlap
+            yield tape.window(start, done, keep_to, end, streaming=False)
+            done = keep_to
+
+    def streaming(self, read: Read, chunking: Chunking) -> Iterator[Window]:
+        """The chunk mask: windows end on its borders, which count from the start of the prompt."""
+        tape, done, size = _Tape(read, self._lookahead), 0, chunking.first_chunk
+        early = chunking.early_first_chunk
+        while True:
+            wanted = size if early and not done else self._border_after(done + size - 1)
+            start, end = self._span(done, wanted, chunking.left_context)
+            tape.reach(min(wanted, max(end, self.room)) if not chunking.left_context else end)
+            if done == tape.total:
+                return
+            if not chunking.left_context and tape.total <= min(wanted, self.room):
+                start, end = 0, tape.total  # all of it fits after all
+            end = min(end, tape.total)
+            yield tape.window(start, done, end, end, streaming=True)
+            done, size = end, min(2 * size, chunking.max_chunk)
+
+    def _span(self, done: int, wanted: int, left_context: int) -> tuple[int, int]:
+        """Where the window starts and ends that continues after `done`, up to `wanted` if that fits."""
+        if left_context:
+            end = min(
+                wanted, max(self._border_before(max(0, done - left_context) + self.room), self._border_after(done))
+            )
+            return max(0, done - left_context, end - self.room), end
+        # The start moves in strides that depend on the position alone. Under the chunk mask a frame depends on where
+        # its window starts and not on where it ends, so every choice of chunks gives the same mel.
+        first, stride = self._border_before(self.room), max(1, self.room // 4 // self._chunk) * self._chunk
+        limit = first if done < first else first + ((done - first) // stride + 1) * stride
+        return max(0, limit - self.room), min(wanted, limit)
+
+    def _border_before(self, position: int) -> int:
+        """The last border at or before `position`."""
+        return position - (self._prompt + position) % self._chunk
+
+    def _border_after(self, position: int) -> int:
+        return self._border_before(position) + self._chunk

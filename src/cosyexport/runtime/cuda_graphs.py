@@ -1,0 +1,110 @@
+"""Replay GPU work as CUDA graphs. Where that cannot be done, the work is simply called."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cosyexport.engines.scratch import Scratch
+
+MAX_RECORDINGS = 256
+
+# Held by whatever loads kernels or waits for the whole device, which would spoil a capture on another thread.
+NO_CAPTURE = threading.Lock()
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+class CudaGraphs:
+    """For one thread and its stream, which must not be the default one."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
+        self._slots = Scratch()
+
+    def __call__(self, name: Hashable, work: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`work(*inputs)`. What it does must depend only on `name` and the inputs' shapes.
+
+        The outputs are valid until the next call: all recordings share their memory.
+        """
+        if not self._enabled:
+            return work(*inputs)
+        key = name, *(tensor.shape for tensor in inputs)
+        if (recording := self._recordings.get(key)) is None:
+            with NO_CAPTURE:
+                outputs = work(*inputs)
+                self._record(key, work, inputs)
+            return outputs
+        self._recordings.move_to_end(key)
+        for slot, tensor in zip(recording.inputs, inputs, strict=True):
+            slot.copy_(tensor)
+        recording.graph.replay()
+        return recording.outputs
+
+    def _record(self, key: Hashable, work: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]) -> None:
+        slots, graph = self._slots.like(inputs), torch.cuda.CUDAGraph()
+        with _no_garbage_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = work(*slots)
+            finally:
+                graph.capture_end()
+        self._recordings[key] = _Recording(graph, slots, outputs)
+        if len(self._recordings) > MAX_RECORDINGS:
+            self._recordings.popitem(last=False)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an old engine or graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def release_cached_memory() -> None:
+    """PyTorch keeps what the run before each recording took, although no replay needs it."""
+    with NO_CAPTURE:
+        torch.cuda.empty_cache()
+
+
+def upload(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host values as a tensor on `device`, without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=dtype, pin_memory=True)
+    np.copyto(pinned.numpy(), tensor.numpy())  # PyTorch's copy would wake its threads, which takes longer
+    return pinned.to(device, non_blocking=True)
+
+
+def download(*tensors: Tensor) -> list[np.ndarray]:
+    """Through pinned memory, which is several times faster. Copy what is to be kept."""
+    arrays = [tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return arrays
+
+
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Audio in one array, with no copy where it is in one already."""
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])

@@ -1,0 +1,162 @@
+"""A talker that runs elsewhere: an OpenAI-compatible server that serves `talker-hf/`."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.errors import CosyExportError, SynthesisError
+from cosyexport.models.joint_vocab import JointVocab
+from cosyexport.models.tokenizer import TextTokenizer
+from cosyexport.progress import log
+from cosyexport.runtime.talker.openai_client import OpenAIClient
+
+# Servers lack the repetition rule. These stand in for it, as in the original's Triton recipe.
+REPETITION_PENALTY = 1.1
+TOP_P = 0.95
+SEEDS = 1 << 31  # what every server accepts
+BANNED = -100  # the lowest logit bias in OpenAI's API
+VLLM, TRTLLM = "vllm", "tensorrt_llm"  # how these servers sign their model cards
+
+TOKEN = re.compile(r"\s*(<\|\w+\|>)")
+TOKEN_START = re.compile(r"\s*(<(\|(\w{1,16}\|?|))?)?")
+
+
+@dataclass(frozen=True)
+class _Server:
+    model: str | None
+    owner: str
+
+
+class RemoteTalker:
+    """Safe to share between threads. It first connects when it is first asked for tokens.
+
+    `timeout` is the longest wait, in seconds, for a connection or for the next token.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        dims: ModelDims,
+        tokenizer: TextTokenizer,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        self._client = OpenAIClient(url, api_key, timeout)
+        self._model, self._tokenizer, self._talker = model, tokenizer, dims.talker
+        self._vocab = JointVocab(tokenizer.size, dims.talker)
+        self._names = self._vocab.names()
+        self._ids = {name: id_ for id_, name in enumerate(self._names)}
+        self._warned = False
+
+    def generate(
+        self,
+        text_ids: Sequence[int],
+        prompt_tokens: Sequence[int],
+        *,
+        seed: int | None,
+        temperature: float,
+        min_tokens: int,
+        max_tokens: int,
+    ) -> Iterator[int]:
+        """Speech tokens as the server streams them. Closing the iterator closes the connection.
+
+        Stop ids are banned only after one came too early, so most utterances take one request. vLLM's own
+        `min_tokens` cannot be used: it allows fewer stop ids than this model has.
+        """
+        text = _in_range(text_ids, self._vocab.offset, "Text id")
+        speech = _in_range(prompt_tokens, self._talker.speech_tokens, "Speech token")
+        seed, count, may_stop = secrets.randbelow(SEEDS) if seed is None else int(seed), 0, True
+        while count < max_tokens:
+            start, end = count, max_tokens if may_stop else min(min_tokens, max_tokens)
+            request = self._request(text, speech, (seed + count) % SEEDS, temperature, end - start, may_stop)
+            with closing(self._stream(request)) as tokens:
+                for token in islice(tokens, end - start):
+                    count += 1
+                    speech.append(token)
+                    yield token
+            if may_stop and count >= min_tokens:
+                return
+            if not may_stop and count == start:
+                raise self._wrong_model(f"stopped after {count} speech tokens though {min_tokens} were required")
+            may_stop = count >= min_tokens
+
+    @cached_property
+    def _server(self) -> _Server:
+        owners = {card["id"]: str(card.get("owned_by")) for card in self._client.models()}
+        if not {VLLM, TRTLLM} & set(owners.values()):
+            # `transformers serve` may list its whole download cache. Without a name it takes the model it started with.
+            return _Server(self._model, "")
+        if self._model is None and len(owners) > 1:
+            raise CosyExportError(
+                f"{self._client.name} has several models ({', '.join(owners)}). Name the one that is talker-hf."
+            )
+        return _Server(self._model or next(iter(owners)), next(iter(owners.values())))
+
+    def _request(
+        self, text: list[int], speech: list[int], seed: int, temperature: float, length: int, may_stop: bool
+    ) -> dict[str, Any]:
+        """trtllm-serve and `transformers serve` refuse fields that they do not know, so each gets its own."""
+        server, stops, sampled = self._server, self._vocab.stop_ids, temperature > 0
+        request: dict[str, Any] = {"max_tokens": length, "temperature": float(temperature), "seed": seed}
+        request |= ({"model": server.model} if server.model else {}) | ({"top_p": TOP_P} if sampled else {})
+        extras: dict[str, Any] = {"top_k": self._talker.sampling.top_k if sampled else 1}
+        extras["repetition_penalty"] = REPETITION_PENALTY if sampled else 1.0
+        if server.owner not in (VLLM, TRTLLM):
+            # Some versions take this in place of the model's own generation config.
+            extras |= {"do_sample": sampled, "eos_token_id": stops} | ({} if may_stop else {"suppress_tokens": stops})
+            return request | {"prompt": self._spell(text, speech), "generation_config": json.dumps(extras)}
+        if not may_stop:
+            bias = {"logit_bias": dict.fromkeys(map(str, stops), BANNED)}
+            extras |= bias if server.owner == VLLM else {"min_tokens": length}
+        return request | extras | {"prompt": self._vocab.prompt(text, speech), "stop_token_ids": stops}
+
+    def _spell(self, text: list[int], speech: list[int]) -> str:
+        """The prompt for a server that takes no ids."""
+        words = self._tokenizer.decode(text)
+        if not self._warned and self._tokenizer.encode(words) != text:
+            self._warned = True
+            log.warning("%s takes text, not ids, and splits this text into other tokens.", self._client.name)
+        after_text = "".join(self._names[id_] for id_ in (self._talker.task, *speech))
+        return self._names[self._talker.sos] + words + after_text
+
+    def _stream(self, request: dict[str, Any]) -> Generator[int, None, None]:
+        """Speech tokens up to the first stop id. A token's spelling may be split between two events."""
+        pending, count, reason = "", 0, None
+        with closing(self._client.complete(request)) as pieces:
+            for piece, reason in pieces:  # noqa: B007
+                pending += piece
+                while (match := TOKEN.match(pending)) and match[1] in self._ids:
+                    if self._ids[match[1]] >= self._talker.speech_tokens:
+                        return
+                    yield self._ids[match[1]]
+                    pending, count = pending[match.end() :], count + 1
+                if not TOKEN_START.fullmatch(pending):
+                    break
+        if pending.strip():
+            raise self._wrong_model(f"sent {pending[:40]!r}, which is not a speech token")
+        if reason == "length" and count < request["max_tokens"] - 1:  # the last place may hold an unspelled stop id
+            raise SynthesisError(
+                f"{self._client.name} cut the speech off at a limit of its own, after {count} of up to "
+                f"{request['max_tokens']} tokens. Start it with a longer context, or shorten the text or the voice."
+            )
+
+    def _wrong_model(self, what: str) -> SynthesisError:
+        return SynthesisError(f"{self._client.name} {what}. Check that it serves this bundle's talker-hf.")
+
+
+def _in_range(ids: Sequence[int], limit: int, kind: str) -> list[int]:
+    for id_ in ids:
+        if not 0 <= id_ < limit:
+            raise CosyExportError(f"{kind} {id_} is out of range. Pass ids from 0 to {limit - 1}.")
+    return [int(id_) for id_ in ids]

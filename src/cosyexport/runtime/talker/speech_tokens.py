@@ -1,0 +1,180 @@
+"""From a prompt to its speech tokens, read on the requester's thread while the talker runs ahead."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from cosyexport.checkpoint.config.dims import TalkerDims
+from cosyexport.errors import CosyExportError, SynthesisError
+from cosyexport.runtime.acoustic.windows import Read
+from cosyexport.runtime.request import Request, Sampling
+from cosyexport.runtime.talker.remote import RemoteTalker
+from cosyexport.runtime.talker.sampling import Stops
+from cosyexport.runtime.talker.scheduler import TalkerWorker
+from cosyexport.runtime.talker.sequence import Memory, Turn
+from cosyexport.runtime.text.prompts import Prompt
+
+MIN_PER_TEXT_TOKEN = 2
+MAX_PER_TEXT_TOKEN = 20
+MAX_SILENT_RUN = 5
+
+
+class Talker(Protocol):
+    def check(self, prompt: Prompt, sampling: Sampling) -> None: ...
+
+    def talk(self, prompt: Prompt, sampling: Sampling, piece: int, request: Request) -> Generator[Read]:
+        """Runs of tokens, each to be read to its end before the next is asked for."""
+        ...
+
+
+def reader_of(tokens: Iterator[int]) -> Read:
+    return lambda count: list(itertools.islice(tokens, count))
+
+
+class TokenReader:
+    """Joins a prompt's runs of tokens, and shortens long silences as the original does."""
+
+    def __init__(self, runs: Iterator[Read], dims: TalkerDims) -> None:
+        self._runs, self._silent = runs, frozenset(dims.silent_tokens)
+        self._run: Read | None = lambda count: []
+        self._silence = 0
+
+    def __call__(self, count: int) -> list[int]:
+        tokens: list[int] = []
+        while self._run is not None and len(tokens) < count:
+            if not (more := self._run(count - len(tokens))):
+                self._run = next(self._runs, None)
+            for token in more:
+                self._silence = self._silence + 1 if token in self._silent else 0
+                if self._silence <= MAX_SILENT_RUN:
+                    tokens.append(token)
+        return tokens
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, sampling: Sampling, text_tokens: int, room: int) -> _Bounds:
+        """`room`: the positions that the talker has left."""
+        if room < max(1, sampling.min_tokens or 0):
+            raise CosyExportError(
+                f"The prompt leaves the talker room for {max(room, 0)} tokens. Shorten the text or the voice's "
+                "recording, lower min_tokens, or export the bundle with a larger --max-context."
+            )
+        high = min(sampling.max_tokens or max(MAX_PER_TEXT_TOKEN * text_tokens, sampling.min_tokens or 0), room)
+        return cls(
+            min(MIN_PER_TEXT_TOKEN * text_tokens, high) if sampling.min_tokens is None else sampling.min_tokens, high
+        )
+
+    def report(self, spoken: int, sampling: Sampling, request: Request) -> None:
+        if not spoken:
+            raise SynthesisError("The talker stopped at once, with no speech. Raise min_tokens, or try another seed.")
+        if spoken >= self.high and sampling.min_tokens != self.high:  # an exact count is no surprise
+            request.cut_off.append(spoken)
+
+
+def _prompt_length(prompt: Prompt, text: list[int]) -> int:
+    return 2 + len(prompt.prefix) + len(prompt.transcript) + len(text) + len(prompt.speech)
+
+
+class LocalTalker:
+    def __init__(self, worker: TalkerWorker) -> None:
+        self._worker, self._dims = worker, worker.engine.dims
+        self._context = worker.engine.spec.longest("context")
+
+    def check(self, prompt: Prompt, sampling: Sampling) -> None:
+        if isinstance(prompt.text, list):
+            _Bounds.of(sampling, len(prompt.text), self._context - _prompt_length(prompt, prompt.text))
+
+    def talk(self, prompt: Prompt, sampling: Sampling, piece: int, request: Request) -> Generator[Read]:
+        memory = Memory((sampling.seed, piece), sampling.temperature, self._context)
+        ids, text, speech = [*self._joint([self._dims.sos]), *prompt.prefix], [*prompt.transcript], [*prompt.speech]
+        if isinstance(prompt.text, list):
+            text, text_tokens = text + prompt.text, len(prompt.text)
+        else:
+            text_tokens = yield from self._interleave(prompt.text, memory, ids, text, speech, sampling, request)
+        ids += [*text, *self._joint([self._dims.task, *speech])]
+        spoken = len(memory.spoken)
+        bounds = _Bounds.of(sampling, text_tokens, self._context - memory.length - len(ids) + spoken)
+        if spoken < bounds.high:
+            if not memory.turns:
+                memory.capacity = len(ids) + bounds.high
+            yield self._start(Turn(memory, ids, bounds.low - spoken, bounds.high - spoken), request)
+        bounds.report(len(memory.spoken), sampling, request)
+
+    def _interleave(
+        self,
+        arriving: Iterator[int],
+        memory: Memory,
+        ids: list[int],
+        text: list[int],
+        speech: list[int],
+        sampling: Sampling,
+        request: Request,
+    ) -> Generator[Read, None, int]:
+        """Alternate groups of text and of speech, the voice's own first. Returns how much text arrived.
+
+        What the talker has not yet been given stays in `ids`, `text` and `speech`.
+        """
+        text_group, speech_group = self._dims.text_per_group, self._dims.speech_per_group
+        owed, count = (speech_group - len(speech) % speech_group if speech else 0), 0
+        for count, token in enumerate(arriving, 1):  # noqa: B007
+            text.append(token)
+            while speech and len(text) >= text_group:
+                ids += text[:text_group] + self._joint(speech[:speech_group])
+                del text[:text_group], speech[:speech_group]
+            if not speech and not owed and len(text) >= text_group:
+                ids += text[:text_group]
+                del text[:text_group]
+                owed = speech_group
+            spoken = len(memory.spoken)
+            # Half of the context stays free for the end of the text and its speech.
+            allowed = min(
+                owed, (sampling.max_tokens or self._context) - spoken, self._context // 2 - memory.length - len(ids)
+            )
+            if not speech and allowed > 0:
+                yield self._start(Turn(memory, ids, (sampling.min_tokens or 0) - spoken, allowed, Stops.FILL), request)
+                ids.clear()
+                owed = 0
+        return count
+
+    def _joint(self, speech_ids: list[int]) -> list[int]:
+        return [self._dims.text_vocab + token for token in speech_ids]
+
+    def _start(self, turn: Turn, request: Request) -> Read:
+        self._worker.submit(request.track(turn))
+        return turn.read
+
+
+class ServedTalker:
+    """Tokens from another server. It cannot interleave, so text that arrives in pieces is spoken a piece at a time."""
+
+    def __init__(self, remote: RemoteTalker, dims: TalkerDims) -> None:
+        self._remote, self._context = remote, dims.max_positions
+
+    def check(self, prompt: Prompt, sampling: Sampling) -> None:
+        """The server knows its own limits."""
+
+    def talk(self, prompt: Prompt, sampling: Sampling, piece: int, request: Request) -> Generator[Read]:
+        text = list(prompt.text)
+        bounds = _Bounds.of(sampling, len(text), self._context - _prompt_length(prompt, text))
+        tokens = self._remote.generate(
+            prompt.prefix + prompt.transcript + text,
+            prompt.speech,
+            seed=(sampling.seed + piece) % 2**31,
+            temperature=sampling.temperature,
+            min_tokens=bounds.low,
+            max_tokens=bounds.high,
+        )
+        counter = itertools.count()
+        try:
+            yield reader_of(token for token, _ in zip(tokens, counter, strict=False))
+        finally:
+            tokens.close()  # type: ignore[attr-defined]
+        bounds.report(next(counter), sampling, request)

@@ -1,0 +1,1 @@
+"""From recordings and files to voices."""

@@ -1,0 +1,86 @@
+"""A bundle's named voices: made from a checkpoint's `spk2info.pt`, kept as one file each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.errors import CosyExportError
+from cosyexport.models.tokenizer import TextTokenizer
+from cosyexport.models.vocabulary import VOCABULARIES
+from cosyexport.runtime.text.file_names import FileNames
+from cosyexport.runtime.voices.audio import as_array
+from cosyexport.runtime.voices.voice import Voice, check_voice
+
+SUFFIX = ".safetensors"
+RENAMED = "names.json"  # file stem -> name, for names that cannot be file names
+
+
+def convert_speakers(speakers: Any, source: Path, dims: ModelDims, tokenizer: TextTokenizer) -> dict[str, Voice]:
+    """The voices in `speakers`, the content of the file `source`."""
+    remedy = "Save the file again with the original's `save_spkinfo`, or remove it."
+    if not isinstance(speakers, Mapping):
+        raise CosyExportError(f"{source} is not a dictionary of speakers. {remedy}")
+    voices: dict[str, Voice] = {}
+    for key, entry in speakers.items():
+        name = str(key)
+        while name in voices:  # the keys 1 and "1"
+            name += "_"
+        try:
+            voices[name] = _with_prefix(_convert_speaker(entry, dims), dims, tokenizer)
+            check_voice(voices[name], dims)
+        except (CosyExportError, IndexError, KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).split(". ")[0].rstrip(".")
+            raise CosyExportError(f"{source}: speaker {name!r} is not usable ({cause}). {remedy}") from error
+    return voices
+
+
+def _convert_speaker(entry: Any, dims: ModelDims) -> Voice:
+    if not isinstance(entry, Mapping):
+        return Voice(speaker=as_array(entry).ravel())
+    if "flow_embedding" not in entry:
+        return Voice(speaker=as_array(entry["embedding"]).ravel())
+    tokens, mel = as_array(entry["flow_prompt_speech_token"]).ravel(), as_array(entry["prompt_speech_feat"])[0].T
+    voice = aligned_voice(tokens, mel, as_array(entry["flow_embedding"]).ravel(), dims)
+    return replace(voice, text_ids=as_array(entry.get("prompt_text", ())).ravel())
+
+
+def aligned_voice(tokens: np.ndarray, mel: np.ndarray, speaker: np.ndarray, dims: ModelDims) -> Voice:
+    """Cut (tokens,) and (bins, frames) to the same duration."""
+    count = min(len(tokens), mel.shape[1] // dims.flow.frames_per_token)
+    return Voice(tokens=tokens[:count], mel=mel[:, : count * dims.flow.frames_per_token], speaker=speaker)
+
+
+def _with_prefix(voice: Voice, dims: ModelDims, tokenizer: TextTokenizer) -> Voice:
+    if voice.text_ids[-1:].tolist() == [tokenizer.end_of_prompt]:  # an instruction, saved in the transcript's place
+        return replace(voice, text_ids=voice.text_ids[:0])
+    if not voice.text_ids.size or tokenizer.end_of_prompt in voice.text_ids:
+        return voice
+    return replace(voice, text_ids=np.array([*tokenizer.encode(VOCABULARIES[dims.family].prefix), *voice.text_ids]))
+
+
+def write_named_voices(voices: Mapping[str, Voice], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    names, renamed = FileNames(), {}
+    for name, voice in voices.items():
+        stem = names.claim(name)
+        voice.save(folder / (stem + SUFFIX))
+        if stem != name:
+            renamed[stem] = name
+    if renamed:
+        (folder / RENAMED).write_text(json.dumps(renamed, indent=2), encoding="utf-8")
+
+
+def find_named_voices(folder: Path) -> dict[str, Path]:
+    index = folder / RENAMED
+    try:
+        renamed = dict(json.loads(index.read_text(encoding="utf-8"))) if index.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise CosyExportError(f"{index}: cannot read it ({error}). Export the bundle again.") from error
+    return {str(renamed.get(path.stem, path.stem)): path for path in folder.glob(f"*{SUFFIX}")}

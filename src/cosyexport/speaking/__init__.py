@@ -1,0 +1,1 @@
+"""Speech into files and pipes, for `speak` and `eval`."""

@@ -1,0 +1,175 @@
+"""One utterance, from its text or its source recording to a file or a pipe. What is cheap to check is checked first."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.loading import find_bundle
+from cosyexport.engines.backends import Backend, available_backends
+from cosyexport.errors import CosyExportError
+from cosyexport.files import disk_errors
+from cosyexport.progress import bar, log
+from cosyexport.runtime.acoustic.windows import Chunking, Planner
+from cosyexport.runtime.request import SPEEDS, Sampling, number_within
+from cosyexport.runtime.stream import AudioStream
+from cosyexport.runtime.text.prompts import Prompter
+from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio
+from cosyexport.runtime.voices.frontend import Frontend
+from cosyexport.runtime.voices.voice import Voice
+from cosyexport.synthesizer import Synthesizer
+
+Output = Path | IO[bytes]  # a file, or a pipe for raw PCM
+Write = Callable[[np.ndarray], None]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How to speak. With `chunking`, the speech is streamed."""
+
+    seed: int | None = None
+    instruct: str | None = None
+    speed: float = 1.0
+    temperature: float = 1.0
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    normalize: bool = True
+    chunking: Chunking | None = None
+
+    def __post_init__(self) -> None:
+        self._sampling()
+        if number_within("speed", self.speed, *SPEEDS) != 1 and self.chunking:
+            raise CosyExportError("The speed cannot be changed while streaming. Leave out --speed or --stream.")
+
+    def chunks(self, tts: Synthesizer, text: str | Iterable[str], voice: Voice) -> AudioStream:
+        if self.chunking is None:
+            return tts._speak_in_chunks(text, voice, self._sampling(), self.instruct, self.speed, self.normalize)
+        options = asdict(self._sampling()) | asdict(self.chunking)
+        return tts.stream(text, voice, instruct=self.instruct, normalize=self.normalize, **options)
+
+    def _sampling(self) -> Sampling:
+        return Sampling.checked(self.seed, self.temperature, self.min_tokens, self.max_tokens)
+
+
+@dataclass
+class Setup:
+    """A bundle that is not loaded yet. Its frontend alone can refuse most of what is wrong with a request."""
+
+    bundle: str
+    backend: str = "auto"
+    device: str | None = None
+    revision: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # the other arguments of `Synthesizer.load`
+
+    @cached_property
+    def chosen(self) -> Backend:
+        return available_backends(self.backend, self.device)[0]
+
+    @cached_property
+    def contents(self) -> Contents:
+        contents = find_bundle(self.bundle, self.revision, [self.chosen.key])
+        contents.require_runtime()
+        return contents
+
+    @cached_property
+    def frontend(self) -> Frontend:
+        return Frontend(self.contents.bundle.path("frontend"), self.contents.dims, self.chosen.device.index)
+
+    def on_cpu(self) -> Setup:
+        """For checks on behalf of a server: this machine may have no GPU, or its memory may be the server's."""
+        return replace(self, backend="onnxruntime", device="cpu")
+
+    def only_voice(self) -> str | None:
+        names = self.frontend.voice_names
+        return names[0] if len(names) == 1 else None
+
+    def voice(self, source: str | None, transcript: str | None) -> Voice:
+        if source is None and (source := self.only_voice()) is None:
+            names = self.frontend.voice_names
+            named = f", or one of its {len(names)} named voices (see `cosyexport info`)" if names else ""
+            raise CosyExportError(f"{self.bundle} needs --voice. Give a recording or a saved voice{named}.")
+        voice = self.frontend.voice(source, transcript)
+        Planner(self.contents.dims.flow, self.contents.options.limits.max_frames, len(voice.tokens)).check_room()
+        return voice
+
+    def check_text(self, text: str, voice: Voice, instruct: str | None) -> None:
+        Prompter(self.frontend, self.contents.dims.talker.text_vocab)(text, voice, instruct, normalize=False)
+
+    def load(self) -> Synthesizer:
+        self.__dict__.pop("frontend", None)  # frees its encoders: the Synthesizer has its own
+        return Synthesizer.load(self.contents.bundle.root, self.backend, self.chosen.device, **self.options)
+
+
+@dataclass(frozen=True)
+class Spoken:
+    seconds: float  # of audio
+    took_s: float  # from the request to the last sample, without loading
+
+    def __str__(self) -> str:
+        factor = f" (real-time factor {self.took_s / self.seconds:.3f})" if self.seconds else ""
+        return f"{self.seconds:.2f} s of audio in {self.took_s:.2f} s{factor}"
+
+
+def is_same_file(first: str | Path, second: str | Path) -> bool:
+    """Also through links, and for files that do not exist yet."""
+    try:
+        return Path(first).samefile(second)
+    except (OSError, ValueError):
+        return "\0" not in f"{first}{second}" and os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, str | Path | None]) -> None:
+    """Refuse an output that is an input or another output. The keys are the options' names."""
+    for option, output in outputs.items():
+        for other, path in {**inputs, **outputs}.items():
+            if output and path and other != option and is_same_file(output, path):
+                raise CosyExportError(f"{option} {output} would overwrite the file of {other}. Choose another name.")
+
+
+def speak(setup: Setup, text: str | Iterable[str], voice: Voice, delivery: Delivery, output: Output) -> Spoken:
+    if isinstance(text, str):
+        setup.check_text(text, voice, delivery.instruct)
+    with _writer(output, setup) as write, setup.load() as tts:
+        start = time.perf_counter()
+        with closing(delivery.chunks(tts, text, voice)) as chunks:
+            return _drain(chunks, write, tts, start)
+
+
+def convert(setup: Setup, source: Path, voice: Voice, speed: float, output: Output) -> Spoken:
+    recording = read_audio(source, max_seconds=None)
+    with _writer(output, setup) as write, setup.load() as tts:
+        start = time.perf_counter()
+        return _drain(iter([tts.convert(recording, voice, speed=speed)]), write, tts, start)
+
+
+def _writer(output: Output, setup: Setup) -> AbstractContextManager[Write]:
+    if isinstance(output, Path):
+        return audio_writer(output, setup.contents.dims.mel.sample_rate)
+
+    def send(chunk: np.ndarray) -> None:
+        with disk_errors(Path("standard output")):
+            output.write(pcm16(chunk))
+            output.flush()
+
+    return nullcontext(send)
+
+
+def _drain(chunks: Iterator[np.ndarray], write: Write, tts: Synthesizer, start: float) -> Spoken:
+    samples, rate = 0, tts.sample_rate
+    with bar(None, "Speaking", bar_format="{desc}: {n:.1f} s of audio [{elapsed}]") as progress:
+        for chunk in chunks:
+            write(chunk)
+            samples += len(chunk)
+            progress.update(len(chunk) / rate)
+    if tts.backend == "tensorrt":
+        log.info("A first request also starts the engines and records CUDA graphs. `cosyexport bench` times warm ones.")
+    return Spoken(samples / rate, time.perf_counter() - start)

@@ -1,0 +1,264 @@
+"""The calls that users make. They check what they are given, and leave the work to the pipeline."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from cosyexport.artifacts.loading import Runtime, load_runtime
+from cosyexport.errors import CosyExportError
+from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Read
+from cosyexport.runtime.pipeline import Plan
+from cosyexport.runtime.request import SPEEDS, Admission, Request, Sampling, number_within, whole_number
+from cosyexport.runtime.stream import AudioStream
+from cosyexport.runtime.talker.speech_tokens import reader_of
+from cosyexport.runtime.text.prompts import Prompter, checked_ids
+from cosyexport.runtime.voices.audio import AudioSource, as_array
+from cosyexport.runtime.voices.voice import Voice, check_voice
+
+MAX_QUEUE = 256  # requests, running or waiting
+
+Text = str | Iterable[str] | Sequence[int] | np.ndarray
+
+
+class Synthesizer:
+    """Text to speech from a bundle. Make one with `load`.
+
+    Safe to call from many threads, whose work is batched. NumPy in, NumPy out, with no batch axis.
+    """
+
+    def __init__(self, runtime: Runtime, max_queue: int = MAX_QUEUE) -> None:
+        self._finalizer = weakref.finalize(self, runtime.pipeline.close)
+        self._pipeline = runtime.pipeline
+        self._frontend = runtime.frontend
+        self._dims = runtime.pipeline.dims
+        self._prompter = Prompter(runtime.frontend, self._dims.talker.text_vocab)
+        self._admission = Admission(whole_number("max_queue", max_queue, 1))
+        self.sample_rate = self._dims.mel.sample_rate
+        self.backend = runtime.backend  # "tensorrt" or "onnxruntime"
+        self.device = runtime.device
+        self.precisions = runtime.precisions  # the rung that each graph runs on
+
+    @classmethod
+    def load(
+        cls,
+        bundle: str | os.PathLike[str],
+        backend: str = "auto",
+        device: str | torch.device | None = None,
+        *,
+        revision: str | None = None,
+        batch_invariant: bool = False,
+        max_queue: int = MAX_QUEUE,
+        talker_url: str | None = None,
+        talker_model: str | None = None,
+        talker_api_key: str | None = None,
+        talker_timeout: float = 30.0,
+    ) -> Self:
+        """`bundle` is a folder or a Hugging Face id. Engines that this machine lacks are built and verified first.
+
+        With `batch_invariant`, a request's audio does not depend on what else is running.
+        With `talker_url`, tokens come from an OpenAI-compatible server that serves the bundle's `talker-hf/`.
+        """
+        whole_number("max_queue", max_queue, 1)
+        runtime = load_runtime(
+            bundle,
+            backend,
+            device,
+            revision=revision,
+            batch_invariant=batch_invariant,
+            talker_url=talker_url,
+            talker_model=talker_model,
+            talker_api_key=talker_api_key,
+            talker_timeout=talker_timeout,
+        )
+        return cls(runtime, max_queue)
+
+    @property
+    def voice_names(self) -> list[str]:
+        return self._frontend.voice_names
+
+    def voice(self, source: AudioSource | Voice, transcript: str | None = None) -> Voice:
+        """The voice of a recording, a saved voice's file or a name. Without a transcript it speaks cross-lingually."""
+        return self._frontend.voice(source, transcript)
+
+    def speak(
+        self,
+        text: Text,
+        voice: Voice,
+        *,
+        seed: int | None = None,
+        instruct: str | None = None,
+        temperature: float = 1.0,
+        min_tokens: int | None = None,
+        max_tokens: int | None = None,
+        speed: float = 1.0,
+        normalize: bool = True,
+    ) -> np.ndarray:
+        """Audio (samples,) in float32. `text` may also be text ids, or an iterator of pieces of text."""
+        sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
+        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
+        with self._admission.enter() as request:
+            readers = self._readers(text, voice, instruct, normalize, sampling, request)
+            audio = np.concatenate(list(self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)))
+        request.warn_if_cut_off(stacklevel=2)
+        return audio
+
+    def stream(
+        self,
+        text: Text,
+        voice: Voice,
+        *,
+        seed: int | None = None,
+        instruct: str | None = None,
+        temperature: float = 1.0,
+        min_tokens: int | None = None,
+        max_tokens: int | None = None,
+        speed: float = 1.0,
+        normalize: bool = True,
+        left_context: int = Chunking.left_context,
+        first_chunk: int = Chunking.first_chunk,
+        max_chunk: int = Chunking.max_chunk,
+        early_first_chunk: bool = False,
+    ) -> AudioStream:
+        """Chunks of audio as they are made. Sizes are in speech tokens; each chunk doubles, up to `max_chunk`."""
+        sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
+        if number_within("speed", speed, *SPEEDS) != 1:
+            raise CosyExportError("speed cannot be changed while streaming. Leave it out, or do not stream.")
+        sizes = ("left_context", left_context, 0), ("first_chunk", first_chunk, 1), ("max_chunk", max_chunk, 1)
+        context, first, largest = (whole_number(*size) for size in sizes)
+        plan = self._plan(voice, Chunking(context, first, largest, bool(early_first_chunk)))
+        return self._stream(text, voice, instruct, normalize, sampling, plan, live=True)
+
+    def tokens(
+        self,
+        text: Text,
+        voice: Voice,
+        *,
+        seed: int | None = None,
+        instruct: str | None = None,
+        temperature: float = 1.0,
+        min_tokens: int | None = None,
+        max_tokens: int | None = None,
+        normalize: bool = True,
+    ) -> np.ndarray:
+        """Speech tokens (n,), 25 to a second."""
+        sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
+        check_voice(voice, self._dims)
+        with (
+            self._admission.enter() as request,
+            closing(self._readers(text, voice, instruct, normalize, sampling, request)) as readers,
+        ):
+            tokens = [token for read in readers for token in read(UNLIMITED)]
+        request.warn_if_cut_off(stacklevel=2)
+        return np.array(tokens, np.int64)
+
+    def mel(self, tokens: Any, voice: Voice, streaming: bool = False) -> np.ndarray:
+        """The mel (80, 2n) of n tokens. `streaming` applies the chunk mask."""
+        ids = checked_ids("speech tokens", tokens, self._dims.flow.encoder.vocab)
+        plan = self._plan(voice, WHOLE if streaming else None, len(ids))
+        with self._admission.enter() as request:
+            return self._pipeline.mel(plan(reader_of(iter(ids))), voice, request)
+
+    def vocode(self, mel: Any, noise: Any = None) -> np.ndarray:
+        """The audio (480 * frames,) of a mel. `noise` (samples, 9) replaces the source's fixed noise."""
+        mel, vocoder = _checked_floats("mel", mel, (self._dims.mel.bins, None)), self._dims.vocoder
+        if noise is not None:
+            noise = _checked_floats("noise", noise, (mel.shape[1] * vocoder.samples_per_frame, vocoder.harmonics))
+            noise = noise.reshape(mel.shape[1], vocoder.samples_per_frame, vocoder.harmonics)
+        with self._admission.enter() as request:
+            return self._pipeline.vocode(mel, noise, request)
+
+    def convert(self, source: AudioSource, voice: Voice, *, speed: float = 1.0) -> np.ndarray:
+        """Voice conversion: what is said in the recording `source`, in another voice."""
+        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
+        with self._admission.enter() as request:
+            ids = checked_ids("recording's tokens", self._frontend.speech_tokens(source), self._dims.flow.encoder.vocab)
+            readers = (reader_of(iter(ids)) for _ in range(1))
+            return np.concatenate(list(self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)))
+
+    def warm_up(self) -> None:
+        """On a GPU, record the usual shapes as CUDA graphs now, so that no request waits for that."""
+        self._pipeline.warm_up()
+
+    def close(self) -> None:
+        """Stop the threads. Requests in flight end with an error."""
+        self._admission.close()
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _speak_in_chunks(
+        self, text: Text, voice: Voice, sampling: Sampling, instruct: str | None, speed: float, normalize: bool
+    ) -> AudioStream:
+        """Exactly the audio of `speak`, a window at a time, for callers that write it away in bounded memory."""
+        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
+        return self._stream(text, voice, instruct, normalize, sampling, plan, live=False, speed=speed)
+
+    def _plan(self, voice: Voice, chunking: Chunking | None = None, tokens: int = UNLIMITED) -> Plan:
+        check_voice(voice, self._dims)
+        planner = self._pipeline.planner(voice)
+        planner.check_room(tokens)
+        return planner.offline if chunking is None else partial(planner.streaming, chunking=chunking)
+
+    def _readers(
+        self, text: Text, voice: Voice, instruct: str | None, normalize: bool, sampling: Sampling, request: Request
+    ) -> Generator[Read]:
+        prompts = self._prompter(text, voice, instruct, normalize)
+        if prompts.ready:
+            self._pipeline.talker.check(prompts.ready, sampling)
+        return self._pipeline.token_readers(prompts, sampling, request)
+
+    def _stream(
+        self,
+        text: Text,
+        voice: Voice,
+        instruct: str | None,
+        normalize: bool,
+        sampling: Sampling,
+        plan: Plan,
+        *,
+        live: bool,
+        speed: float = 1.0,
+    ) -> AudioStream:
+        request = self._admission.enter()
+        with _closed_on_error(request):
+            readers = self._readers(text, voice, instruct, normalize, sampling, request)
+            chunks = self._pipeline.audio(readers, plan, voice, request, live=live, speed=speed)
+            return AudioStream(self._alive_during(chunks), request)
+
+    def _alive_during(self, chunks: Generator[np.ndarray]) -> Generator[np.ndarray]:
+        """Holds `self`, so that dropping the Synthesizer does not end its streams."""
+        yield from chunks
+
+
+@contextmanager
+def _closed_on_error(request: Request) -> Generator[None]:
+    try:
+        yield
+    except BaseException:
+        request.close()
+        raise
+
+
+def _checked_floats(name: str, values: Any, shape: tuple[int, int | None]) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(as_array(values), np.float32, order="C")
+    except (TypeError, ValueError) as error:
+        raise CosyExportError(f"The {name} must be an array of numbers ({error}).") from error
+    if array.ndim != 2 or not array.size or array.shape != (shape[0], shape[1] or array.shape[1]):
+        raise CosyExportError(f"The {name} has shape {array.shape}. Give ({shape[0]}, {shape[1] or 'frames'}).")
+    if not np.isfinite(array).all():
+        raise CosyExportError(f"The {name} has values that are NaN or infinite. Check what made it.")
+    return array

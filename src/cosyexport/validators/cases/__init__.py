@@ -1,0 +1,1 @@
+"""The inputs of the checks, and what the reference made of them."""

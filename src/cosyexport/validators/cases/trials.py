@@ -1,0 +1,89 @@
+"""Calls to try a graph with, put together from its samples: at its limits, at odd lengths and in padded batches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.models.hift import noise_from_start
+from cosyexport.profiles.graphs import ROWS
+from cosyexport.profiles.spec import Axis, GraphSpec, Sizes, TensorSpec
+from cosyexport.validators.cases.store import Sample
+
+EVERY_SHAPE = "every runtime shape"
+CORNERS = "minimum", "optimum", "maximum"
+JUNK = 3  # fills the padding of inputs: a graph that reads it fails
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # trials that share one make one row of the report
+    sizes: Sizes
+    length: int
+    inputs: Mapping[str, Tensor]
+    expected: Mapping[str, Tensor]  # NaN where there is only padding
+
+
+def corner_sizes(spec: GraphSpec) -> Iterator[tuple[str, dict[str, int]]]:
+    for profile in spec.profiles:
+        for corner, sizes in zip(CORNERS, profile.corners(), strict=True):
+            yield f"{profile.name} {corner}", sizes
+
+
+def frame_trials(
+    spec: GraphSpec, samples: Sequence[Sample], dims: ModelDims, device: torch.device, every_shape: bool
+) -> Iterator[Trial]:
+    """For a graph whose axes are its rows and one length. Wide batches repeat a few of the reference's rows."""
+    (axis,) = set(spec.profiles[0].ranges) - {"rows"}
+    rows = [_Row(spec, axis, sample, dims, device) for sample in samples]
+    plain = sorted((row for row in rows if not row.label), key=lambda row: -row.length)
+    alone, widest = spec.profiles[0].ranges["rows"].minimum, spec.profiles[-1].ranges
+
+    def trial(name: str, chosen: Sequence[_Row], count: int, length: int) -> Trial:
+        batch, sizes = list(itertools.islice(itertools.cycle(chosen), count)), {"rows": count, axis: length}
+        inputs = {t.name: _stacked(t, batch, sizes, JUNK) for t in spec.inputs}
+        return Trial(name, sizes, length, inputs, {t.name: _stacked(t, batch, sizes, math.nan) for t in spec.outputs})
+
+    def of_length(length: int) -> list[_Row]:
+        return [row for row in plain if row.length == length]
+
+    def up_to(length: int) -> list[_Row]:
+        return [row for row in plain if row.length <= length]
+
+    for name, sizes in corner_sizes(spec):
+        yield trial(name, of_length(sizes[axis]), sizes["rows"], sizes[axis])
+    for length in sorted({row.length for row in plain if row.length % 2}):
+        yield trial("odd length", of_length(length), alone, length)
+    for label in dict.fromkeys(row.label for row in rows if row.label):
+        chosen = [row for row in rows if row.label == label]
+        yield trial(label, chosen, alone, chosen[0].length)
+    length = min(widest[axis].maximum, 333)
+    yield trial("padded batch", up_to(length - 1), widest["rows"].maximum, length)
+    for sizes in spec.padded_shapes() if every_shape else ():
+        yield trial(EVERY_SHAPE, up_to(sizes[axis])[:4], sizes["rows"], sizes[axis])
+
+
+class _Row:
+    def __init__(self, spec: GraphSpec, axis: str, sample: Sample, dims: ModelDims, device: torch.device) -> None:
+        self.label, tensors = sample.label, dict(sample.tensors)
+        self.length = tensors[spec.inputs[0].name].shape[spec.inputs[0].shape.index(Axis(axis))]
+        if any(tensor.name == "noise" for tensor in spec.inputs):
+            tensors["noise"] = noise_from_start(dims.vocoder, self.length)
+        self.tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def _stacked(tensor: TensorSpec, batch: Sequence[_Row], sizes: Sizes, padding: float) -> Tensor:
+    first = batch[0].tensors[tensor.name]
+    if ROWS not in tensor.shape:
+        return first
+    stacked = first.new_full(tensor.sized(sizes), padding)
+    for n, row in enumerate(batch):
+        value = row.tensors[tensor.name][0]
+        stacked[n][tuple(slice(size) for size in value.shape)] = value
+    return stacked

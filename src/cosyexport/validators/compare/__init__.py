@@ -1,0 +1,1 @@
+"""Compare each kind of artifact with the reference."""

@@ -1,0 +1,132 @@
+"""Check the whole pipeline as the runtime runs it: batched, padded, and on a GPU replayed as CUDA graphs.
+
+Sampling and phase amplify the smallest error, so both sides get the reference's tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cosyexport.engines.runner import Runner
+from cosyexport.errors import MachineError, SynthesisError
+from cosyexport.models.features import flow_mel
+from cosyexport.runtime.acoustic.windows import WHOLE
+from cosyexport.runtime.pipeline import Pipeline
+from cosyexport.runtime.request import Admission
+from cosyexport.runtime.talker.sampling import Stops
+from cosyexport.runtime.talker.sequence import Memory, Turn
+from cosyexport.runtime.talker.speech_tokens import reader_of
+from cosyexport.runtime.voices.voice import Voice
+from cosyexport.validators.cases.store import SCENES, Cases, Sample
+from cosyexport.validators.checks import Check, Subject, relative_error
+from cosyexport.validators.compare.graphs import graph_tolerance
+
+# The graph that steps down its ladder when this output is wrong.
+BLAMED = {"logits": "talker", "mel": "flow", "mel_streaming": "flow", "waveform": "vocoder", "spectrum": "vocoder"}
+
+
+@dataclass
+class Outcome:
+    checks: list[Check]
+    audio: np.ndarray | None  # of the first scene, from its tokens on, at the reference's phase
+
+
+def check_pipeline(
+    engine: Pipeline,
+    runners: Mapping[str, Runner],
+    cases: Cases,
+    backend: str,
+    tf32: bool,
+    outputs: Sequence[str] = tuple(BLAMED),
+) -> Outcome:
+    """Each output for the first scene alone, and for all scenes as a full batch, of which the worst is reported."""
+    scenes, stages, checks = cases.samples(SCENES), _Stages(engine, runners["vocoder"]), []
+    # A CPU gains nothing from batches, and the graphs' own checks have covered the widest.
+    rows = runners["talker"].spec.longest("rows") if runners["talker"].device.type == "cuda" else 1
+    crowd = [scenes[n % len(scenes)] for n in range(max(rows, len(scenes)))]
+    for output in outputs:
+        runner = runners[BLAMED[output]]
+        subject = Subject(SCENES, backend, runner.rung.name)
+        limit = graph_tolerance(runner, cases, tf32, "waveform" if runner.spec.quantity == "audio" else None)
+        # The second time round, a GPU replays what it recorded the first time.
+        times = 2 if runner.capturable else 1
+        batches = {"alone": [scenes[:1]] * times, f"{len(crowd)} at once": [crowd] * times}
+        for case, rounds in (
+            {"each scene": [[scene] for scene in scenes]}.items() if output == "spectrum" else batches.items()
+        ):
+            try:
+                error = max(_at_once(getattr(stages, output), batch) for batch in rounds)
+                checks.append(subject.judge(case, output, error, limit, len(scenes[0].tensors["tokens"])))
+            except MachineError:
+                raise
+            except SynthesisError as failure:
+                checks.append(replace(subject.failed(case, str(failure)), output=output))
+    return Outcome(checks, stages.audio.get(scenes[0].label))
+
+
+def _at_once(measure: Callable[[Sample], float], scenes: Sequence[Sample]) -> float:
+    with ThreadPoolExecutor(len(scenes)) as pool:
+        return max(pool.map(measure, scenes)) if len(scenes) > 1 else measure(scenes[0])
+
+
+class _Stages:
+    """One method for each output. It returns the error for a scene."""
+
+    def __init__(self, engine: Pipeline, vocoder: Runner) -> None:
+        self._engine, self._vocoder, self._admission = engine, vocoder, Admission(2**31)
+        self.audio: dict[str, np.ndarray] = {}
+        self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve a scene again
+
+    def logits(self, scene: Sample) -> float:
+        ids, tokens = scene.tensors["ids"].tolist(), scene.tensors["tokens"].tolist()
+        prompt = ids[: len(ids) - len(tokens) + 1]
+        return relative_error(forced_logits(self._engine, prompt, tokens), scene.tensors["logits"])
+
+    def mel(self, scene: Sample) -> float:
+        self._mels.setdefault(id(scene), mel := self._solve(scene, streaming=False))
+        return relative_error(mel, scene.tensors["mel"])
+
+    def mel_streaming(self, scene: Sample) -> float:
+        return relative_error(self._solve(scene, streaming=True), scene.tensors["mel_streaming"])
+
+    def waveform(self, scene: Sample) -> float:
+        """Pitch, source and vocoder, from the reference's mel, for one second: the phase drifts after that."""
+        with self._admission.enter() as request:
+            audio = self._engine.vocode(scene.tensors["mel"].numpy(), None, request)
+        second = self._engine.dims.mel.sample_rate
+        return relative_error(torch.from_numpy(audio[:second]), scene.tensors["audio"][:second])
+
+    def spectrum(self, scene: Sample) -> float:
+        """From tokens to audio, with the reference's source.
+
+        An error of 1e-3 in the mel shifts the phase, and that alone moves the spectrum by more than any fault would.
+        """
+        mel = self._mels[id(scene)] if id(scene) in self._mels else self._solve(scene, streaming=False)
+        inputs = {"mel": mel[None], "source": scene.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
+        audio = self._vocoder(inputs)["audio"][0].cpu()
+        self.audio[scene.label] = audio.numpy()
+        actual, expected = (flow_mel(wave, self._engine.dims.mel).exp() for wave in (audio, scene.tensors["audio"]))
+        return relative_error(actual, expected)
+
+    def _solve(self, scene: Sample, streaming: bool) -> Tensor:
+        tensors = scene.tensors
+        voice = Voice(None, tensors["voice_tokens"], tensors["voice_mel"], tensors["voice_speaker"])
+        planner, read = self._engine.planner(voice), reader_of(iter(tensors["tokens"].tolist()))
+        with self._admission.enter() as request:
+            windows = planner.streaming(read, WHOLE) if streaming else planner.offline(read)
+            return torch.from_numpy(self._engine.mel(windows, voice, request))
+
+
+def forced_logits(engine: Pipeline, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
+    """The logits (len(tokens), head_size) from which each of `tokens` would be drawn, after the joint ids `prompt`."""
+    assert engine.talker_worker is not None
+    turn = Turn(Memory((0,), 0.0, len(prompt) + len(tokens)), prompt, len(tokens), len(tokens), Stops.NONE, tokens)
+    engine.talker_worker.submit(turn)
+    turn.read(len(tokens) + 1)
+    return torch.stack(turn.logits)

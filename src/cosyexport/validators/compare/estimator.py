@@ -1,0 +1,152 @@
+"""Cases for the drop-in estimator, and its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cosyexport.engines.backends import CPU
+from cosyexport.engines.onnx_runtime import open_session
+from cosyexport.engines.runner import EngineError, Runner, bind
+from cosyexport.models.flow import Estimator, Flow, time_grid
+from cosyexport.models.peaks import Peaks
+from cosyexport.models.reference import true_float32
+from cosyexport.profiles.estimator import CONSUMER_FRAMES, GUIDANCE_ROWS, OUTPUT, PART, EstimatorFile
+from cosyexport.profiles.graphs import ROWS
+from cosyexport.progress import bar
+from cosyexport.validators.cases.store import Cases, Sample
+from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.checks import Check, Subject, relative_error
+from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+
+INPUTS = "x", "mask", "mu", "t", "spks", "cond"
+STREAMING_OUTPUT = OUTPUT + "_streaming"
+STOCK_FRAMES = 67
+# Name: the frames, each row's length, and each row's time. Most times lie off the solver's grid.
+CASES = {
+    "minimum": (CONSUMER_FRAMES.minimum, None, (0.3, 0.7)),
+    "optimum": (CONSUMER_FRAMES.optimum, None, (0.62, 0.11)),
+    "maximum": (CONSUMER_FRAMES.maximum, None, (0.45, 0.83)),
+    "odd length": (67, None, (0.93, 0.27)),
+    "first and last time": (101, None, (0.0, 1.0)),
+    "padded rows": (201, (137, 48), (0.2, 0.55)),
+}
+
+
+def reference_output(flow: Flow, inputs: Mapping[str, Tensor], streaming: bool) -> Tensor:
+    """The reference with the original's signature, and with its treatment of padded frames."""
+    x, mask, mu, t, spks, cond = (inputs[name].float() for name in INPUTS)
+    allowed = mask.bool() & flow.attention_mask(torch.arange(x.shape[2], device=x.device), streaming)
+    allowed = allowed | ~allowed.any(dim=-1, keepdim=True)
+    with ExitStack() as hooks:
+        for hook in flow.estimator.padding_hooks(mask[:, 0].bool()):
+            hooks.enter_context(hook)
+        return flow.estimator(x.mT, mu.mT, cond.mT, spks, t, allowed).mT
+
+
+def estimator_samples(flow: Flow, scene: Sample, peaks: Peaks) -> list[Sample]:
+    """Calls made from a scene's path to its mel. Adds to `peaks` the scores that centred keys give along that path."""
+    tensors = scene.tensors
+    tokens = torch.cat([tensors["voice_tokens"], tensors["tokens"]])
+    positions = torch.arange(len(tokens) * flow.dims.frames_per_token, device=tokens.device)
+    samples = []
+    with true_float32():
+        conditions = flow.conditions(tokens, tensors["voice_mel"], tensors["voice_speaker"], positions)
+        with _measuring_centred(flow.estimator, peaks):
+            path = list(flow.path(conditions, positions, streaming=False))
+        for label, case in bar(CASES.items(), "Making the estimator's cases", unit="case"):
+            inputs = _inputs(flow, path, conditions, *case)
+            outputs = {name: reference_output(flow, inputs, name != OUTPUT) for name in (OUTPUT, STREAMING_OUTPUT)}
+            samples.append(Sample(inputs | outputs, label))
+    return samples
+
+
+def _inputs(
+    flow: Flow,
+    path: Sequence[Tensor],
+    conditions: Sequence[Tensor],
+    frames: int,
+    lengths: tuple[int, ...] | None,
+    times: tuple[float, ...],
+) -> dict[str, Tensor]:
+    """In fp16, so that files of both precisions and the reference get the same numbers: the DiT takes 1000 t."""
+    mu, cond, spks = conditions
+    grid, positions = time_grid(flow.dims)[: len(path)], torch.arange(frames, device=mu.device)
+    x = torch.cat([path[int((grid - time).abs().argmin())] for time in times])
+    x, mu, cond = (part[:, positions % part.shape[1]].mT for part in (x, mu, cond))
+    mask = positions < mu.new_tensor(lengths or (frames,) * len(times))[:, None, None]
+    values = x, mask, mu, mu.new_tensor(times), spks, cond
+    return {name: value.half() for name, value in zip(INPUTS, values, strict=True)}
+
+
+@contextmanager
+def _measuring_centred(estimator: Estimator, peaks: Peaks) -> Iterator[None]:
+    def observe(name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        queries, keys = inputs[:2]
+        keys = torch.cat([keys[:, :1], keys[:, 1:] - keys[:, 1:, :1]], dim=1) * keys.shape[-1] ** -0.5
+        peak = max(float((some @ keys.mT).abs().max()) for some in queries.split(256, dim=2))
+        peaks.values[name] = max(peaks.values.get(name, 0.0), peak)
+
+    with ExitStack() as hooks:
+        for block in estimator.dims.block_names:
+            hook = partial(observe, f"flow.estimator.{block}.attend:centred")
+            hooks.enter_context(estimator.get_submodule(f"{block}.attend").register_forward_hook(hook))
+        yield
+
+
+class _Consumer:
+    """Calls a runner as a consumer does. It judges by the file's type, whatever the graph computes in."""
+
+    capturable = False
+
+    def __init__(self, runner: Any, over_x: bool) -> None:
+        self._runner, self._over_x = runner, over_x
+        (output,) = runner.spec.outputs
+        self.spec = replace(runner.spec, outputs=(replace(output, shape=(ROWS, *output.shape[1:])),))
+        self.rung, self.device = runner.spec.ladder[0], runner.device
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if not self._over_x:
+            return self._runner(inputs)
+        _, ready, _ = bind(self._runner, inputs)
+        x = ready["x"].clone()
+        self._runner(ready | {"x": x}, into={OUTPUT: x})
+        return {OUTPUT: x}
+
+
+def check_estimator(
+    runner: Runner, file: EstimatorFile, subject: Subject, cases: Cases, *, tf32: bool, over_x: bool
+) -> list[Check]:
+    """`over_x` runs each case again with the output written over `x`, as the original has TensorRT do."""
+    checks, samples = [], cases.samples(PART)
+    for aliased in (False, True) if over_x else (False,):
+        consumer = _Consumer(runner, aliased)
+        trials = (_trial(sample, file, ", written over x" if aliased else "") for sample in samples)
+        checks += check_graph(consumer, subject, trials, graph_tolerance(consumer, cases, tf32))
+    return checks
+
+
+def _trial(sample: Sample, file: EstimatorFile, suffix: str) -> Trial:
+    frames, expected = sample.tensors["x"].shape[2], sample.tensors[STREAMING_OUTPUT if file.streaming else OUTPUT]
+    inputs = {name: sample.tensors[name] for name in INPUTS}
+    return Trial(sample.label + suffix, {"frames": frames}, frames, inputs, {OUTPUT: expected})
+
+
+def stock_error(graph: Path, flow: Flow) -> float:
+    """How far a plain float32 estimator from elsewhere is from `flow`. Raises EngineError if it cannot run."""
+    session, generator = open_session(graph, CPU), torch.Generator().manual_seed(0)
+    x, mu, cond = torch.randn(3, GUIDANCE_ROWS, flow.bins, STOCK_FRAMES, generator=generator)
+    values = x, torch.ones_like(x[:, :1]), mu, torch.tensor([0.25, 0.75]), mu.mean(dim=2), cond
+    inputs = dict(zip(INPUTS, values, strict=True))
+    try:
+        output = torch.from_numpy(session.run(None, {name: value.numpy() for name, value in inputs.items()})[0])
+    except Exception as error:  # its errors share no base class
+        raise EngineError(f"ONNX Runtime cannot run {graph.name}: {error}") from error
+    return relative_error(output, reference_output(flow, inputs, streaming=False))

@@ -1,0 +1,178 @@
+"""Parity of the three talker folders, each run in the dtype that its files hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
+from cosyexport.engines.runner import memory_errors
+from cosyexport.errors import MachineError
+from cosyexport.models.joint_vocab import JointVocab
+from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.checks import Check, Subject, Tolerance
+from cosyexport.validators.compare.joint_logits import PRECISIONS, check_joint, judge_logits, read_vocab
+from cosyexport.validators.compare.plain_qwen import WITH_HEAD_BIAS, read_json, read_transformers, read_trtllm
+
+PLAIN, TRANSFORMERS = "pytorch", "transformers"
+ODD_HEADS = "vLLM takes the head size to be width / heads, which this talker's is not. Serve talker-hf instead."
+EQUAL = Tolerance("equal", 0.0)
+SAMPLE_TEXT = "You are a helpful assistant.<|endofprompt|>It's 12 o'clock. [breath]你好。"
+
+Run = Callable[[Subject], list[Check]]
+
+
+def check_talker_hf(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) -> list[Check]:
+    def plainly(subject: Subject) -> list[Check]:
+        model, vocab = read_transformers(folder), read_vocab(folder, dims)
+        return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps))
+
+    def in_transformers(subject: Subject) -> list[Check]:
+        model, vocab = _load(folder), read_vocab(folder, dims)
+        checks = check_joint(subject, vocab, cases, lambda ids, steps: _forward(model, steps, input_ids=ids))
+        stops = _equal(subject, "stop ids", model.generation_config.eos_token_id, vocab.stop_ids)
+        return [*checks, stops, _check_chat(subject, folder, vocab)]
+
+    return _run("talker-hf", folder, {PLAIN: plainly, TRANSFORMERS: in_transformers})
+
+
+def check_talker_trtllm(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) -> list[Check]:
+    """The checkpoint alone. `pipeline.trtllm` checks the engine that is built from it."""
+
+    def plainly(subject: Subject) -> list[Check]:
+        model, vocab, top_k = read_trtllm(folder), read_vocab(folder, dims), dims.talker.sampling.top_k
+        return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps), top_k)
+
+    return _run("talker-trtllm", folder, {PLAIN: plainly})
+
+
+def check_talker_vllm(
+    folder: Path, dims: ModelDims, cases: Sequence[TalkerCase], text_embedding: Tensor, markers: Tensor | None = None
+) -> list[Check]:
+    """This folder's caller embeds the text itself, with the checkpoint's `text_embedding` ``(text_vocab, width)``.
+
+    So it does sos and task, where they have a table of their own, `markers`.
+    """
+
+    def judged(subject: Subject, speech: Tensor, forward: Callable[[Tensor, Tensor], Tensor]) -> list[Check]:
+        speech = speech if markers is None else torch.cat([speech, markers.to(speech)])
+        prompts = ((case, _embed(case.ids, dims.talker, text_embedding, speech)) for case in cases)
+        return [judge_logits(subject, case, forward(prompt, case.steps)) for case, prompt in prompts]
+
+    def plainly(subject: Subject) -> list[Check]:
+        if dims.talker.heads * dims.talker.head_dim != dims.talker.width:
+            return [subject.not_run("all", ODD_HEADS)]
+        model = read_transformers(folder)
+        return judged(subject, model.embedding, model.logits)
+
+    def in_transformers(subject: Subject) -> list[Check]:
+        model = _load(folder)
+        speech = model.get_input_embeddings().weight
+        return judged(subject, speech, lambda prompt, steps: _forward(model, steps, inputs_embeds=prompt))
+
+    return _run("talker-vllm", folder, {PLAIN: plainly, TRANSFORMERS: in_transformers})
+
+
+def _run(part: str, folder: Path, runs: dict[str, Run]) -> list[Check]:
+    checks = []
+    for backend, run in runs.items():
+        subject = Subject(part, backend, _precision(folder))
+        if backend == TRANSFORMERS and (reason := _why_no_transformers()):
+            checks.append(subject.not_run("all", reason))
+            continue
+        try:
+            with torch.no_grad(), memory_errors():
+                checks += run(subject)
+        except MachineError:
+            raise
+        except Exception as error:  # however a loader refuses the folder, that is this check's verdict
+            checks.append(subject.failed("all", f"cannot load or run it: {type(error).__name__}: {error}"))
+    return checks
+
+
+def _why_no_transformers() -> str:
+    """An installation that clashes with ours, as transformers 4 does with huggingface_hub 1, is no verdict."""
+    try:
+        from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2ForCausalLM  # noqa: F401
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        return f"transformers cannot be imported ({cause}): pip install --upgrade 'cosyexport[transformers]'"
+    return ""
+
+
+def _precision(folder: Path) -> str:
+    try:
+        config = read_json(folder / "config.json")
+        return PRECISIONS[config.get("dtype") or config["torch_dtype"]]
+    except (OSError, ValueError, KeyError):
+        return "unknown"
+
+
+def _embed(ids: Tensor, talker: TalkerDims, text: Tensor, speech: Tensor) -> Tensor:
+    is_text = ids < talker.text_vocab
+    prompt = speech[(ids - talker.text_vocab).clamp_min(0)]
+    prompt[is_text] = text[ids[is_text]].to(prompt)
+    return prompt
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoModelForCausalLM, Qwen2ForCausalLM
+
+    class WithHeadBias(Qwen2ForCausalLM):
+        """Stands for the class that the original registers with vLLM."""
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size)
+
+    has_bias = read_json(folder / "config.json").get("architectures") == [WITH_HEAD_BIAS]
+    with _without_bars():
+        model, found = (WithHeadBias if has_bias else AutoModelForCausalLM).from_pretrained(
+            folder, dtype="auto", output_loading_info=True, local_files_only=True, trust_remote_code=False
+        )
+    if strays := [*found["missing_keys"], *found["unexpected_keys"]]:
+        raise ValueError(f"{min(strays)} is missing or has no place in the model")
+    return model
+
+
+def _forward(model: Any, steps: Tensor, **prompt: Tensor) -> Tensor:
+    batch = {name: value[None] for name, value in prompt.items()}
+    return model(**batch, logits_to_keep=steps, use_cache=False).logits[0].float()
+
+
+def _check_chat(subject: Subject, folder: Path, vocab: JointVocab) -> Check:
+    """The chat template and transformers' tokenizer must give the ids that the talker was trained on."""
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
+
+    speech, names = [0, 1, vocab.talker.speech_tokens - 1], vocab.names()
+    spelled = "".join(names[token] for token in speech)
+    chat = [{"role": "user", "content": SAMPLE_TEXT}, {"role": "assistant", "content": spelled}]
+    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    actual = tokenizer.apply_chat_template(chat, continue_final_message=True, return_dict=True)["input_ids"]
+    text = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(SAMPLE_TEXT).ids
+    return _equal(subject, "chat template", actual, vocab.prompt(text, speech))
+
+
+def _equal(subject: Subject, case: str, actual: Any, expected: list[int]) -> Check:
+    if actual != expected:
+        return subject.failed(case, f"expected the ids {expected}, got {actual}")
+    return subject.judge(case, "ids", 0.0, EQUAL, len(expected))

@@ -1,0 +1,98 @@
+"""Where in a failed trial the fault lies, and the smallest call that still shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cosyexport.engines.runner import Runner
+from cosyexport.models.as_graphs import FUNCTIONS
+from cosyexport.models.reference import Reference, true_float32
+from cosyexport.profiles.graphs import ROWS
+from cosyexport.profiles.spec import Axis, GraphSpec, TensorSpec
+from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.checks import Tolerance, relative_error
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One row of one output of a trial."""
+
+    trial: Trial
+    output: TensorSpec
+    row: int
+
+    def row_of(self, tensor: Tensor) -> Tensor:
+        return tensor.select(self.output.shape.index(ROWS), self.row)
+
+    def error(self, outputs: Mapping[str, Tensor]) -> float:
+        actual, expected = (self.row_of(side[self.output.name]).cpu() for side in (outputs, self.trial.expected))
+        return relative_error(actual[known := ~expected.isnan()], expected[known])
+
+
+def find_fault(spec: GraphSpec, trial: Trial, outputs: Mapping[str, Tensor], limit: Tolerance) -> Fault | None:
+    """The worst row of the first output that fails."""
+    for output in spec.outputs:
+        worst = max((Fault(trial, output, row) for row in range(trial.sizes["rows"])), key=lambda f: f.error(outputs))
+        if worst.error(outputs) > limit.limit:
+            return worst
+    return None
+
+
+def shrink(runner: Runner, fault: Fault, limit: Tolerance) -> Fault:
+    """The failing row with no neighbours and no padding, unless the fault needs them."""
+    rows = runner.spec.profiles[0].ranges["rows"].minimum
+    alone = replace(fault, trial=take_row(runner.spec, fault, own_sizes(runner.spec, fault) | {"rows": rows}), row=0)
+    return alone if alone.error(runner(alone.trial.inputs)) > limit.limit else fault
+
+
+def on_equal_inputs(runner: Runner, fault: Fault, limit: Tolerance, reference: Reference) -> Fault:
+    """Expect what the reference makes of these very inputs, unless that hides the fault.
+
+    A talker's trial holds the faulty graph's own cache, with which even a mended graph misses the cases' logits.
+    """
+    outputs = reference_outputs(runner.spec, fault.trial.inputs, reference)
+    expected = {
+        name: old.where(old.isnan(), outputs[name].to(old.device)) for name, old in fault.trial.expected.items()
+    }
+    equal = replace(fault, trial=replace(fault.trial, expected=expected))
+    return equal if equal.error(runner(equal.trial.inputs)) > limit.limit else fault
+
+
+def reference_outputs(spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Reference) -> dict[str, Tensor]:
+    tensors = (inputs[declared.name].to(reference.device) for declared in spec.inputs)
+    with true_float32():
+        outputs = FUNCTIONS[spec.name](reference, *(t.float() if t.is_floating_point() else t for t in tensors))
+    return {declared.name: output for declared, output in zip(spec.outputs, outputs, strict=True)}
+
+
+def own_sizes(spec: GraphSpec, fault: Fault) -> dict[str, int]:
+    """The sizes that the failing row fills."""
+    sizes = {**fault.trial.sizes, "rows": 1}
+    for output in spec.outputs:
+        known = ~fault.trial.expected[output.name].narrow(output.shape.index(ROWS), fault.row, 1).isnan()
+        for dimension, axis in enumerate(output.shape):
+            if isinstance(axis, Axis) and axis != ROWS:
+                filled = known.movedim(dimension, 0).flatten(1).any(dim=1)
+                sizes[axis.name] = int(filled.nonzero().max()) // axis.times + 1
+    if "context" in sizes:  # no output has this axis
+        sizes["context"] = max(int(fault.trial.inputs["past"][fault.row]), spec.profiles[0].ranges["context"].minimum)
+    return sizes
+
+
+def take_row(spec: GraphSpec, fault: Fault, sizes: Mapping[str, int]) -> Trial:
+    """A trial of these sizes, each of whose rows is the failing one."""
+
+    def taken(declared: TensorSpec, tensor: Tensor) -> Tensor:
+        if ROWS not in declared.shape:
+            return tensor
+        index = torch.full((sizes["rows"],), fault.row, device=tensor.device)
+        rows = tensor.index_select(declared.shape.index(ROWS), index)
+        return rows[tuple(slice(size) for size in declared.sized(sizes))]
+
+    inputs = {declared.name: taken(declared, fault.trial.inputs[declared.name]) for declared in spec.inputs}
+    expected = {declared.name: taken(declared, fault.trial.expected[declared.name]) for declared in spec.outputs}
+    return replace(fault.trial, sizes=sizes, inputs=inputs, expected=expected)

@@ -1,0 +1,71 @@
+"""A failing call in Polygraphy's format. Arrays are NumPy's: Polygraphy would store a tensor as a pickle."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cosyexport.engines.runner import Runner, tensor_dtype
+from cosyexport.profiles.graphs import ROWS
+from cosyexport.validators import padded_compare
+from cosyexport.validators.checks import Tolerance
+from cosyexport.validators.diagnose.faults import Fault
+
+MAX_BYTES = 256 * 2**20  # of inputs; the talker's widest cache has gigabytes
+
+
+def why_not_saved(runner: Runner, fault: Fault) -> str | None:
+    dtypes = {tensor.name: tensor_dtype(tensor, runner.rung) for tensor in runner.spec.inputs}
+    if torch.bfloat16 in dtypes.values():
+        return "Polygraphy's format holds bf16 only as a pickle"
+    size = sum(fault.trial.inputs[name].numel() * dtype.itemsize for name, dtype in dtypes.items())
+    return f"it fails only with all {size / 2**20:.0f} MiB of its inputs" if size > MAX_BYTES else None
+
+
+def write_case(root: Path, folder: str, runner: Runner, fault: Fault, limit: Tolerance) -> str:
+    """Write `root/folder`, and return the arguments with which `polygraphy run`, started in `root`, judges it."""
+    inputs = {
+        tensor.name: fault.trial.inputs[tensor.name].to("cpu", tensor_dtype(tensor, runner.rung)).contiguous().numpy()
+        for tensor in runner.spec.inputs
+    }
+    expected, comparison = _by_l2(fault, limit) if _is_plain(fault) else _by_script(fault, limit)
+    _save(root / folder, inputs, expected)
+    files = ["--load-inputs", f"{folder}/inputs.json", "--load-outputs", f"{folder}/expected.json"]
+    return f"{shlex.join(files)} {comparison}"
+
+
+def _is_plain(fault: Fault) -> bool:
+    """Whether all rows are the same and have no padding: NaN equals nothing."""
+    expected = fault.trial.expected[fault.output.name]
+    return bool((expected == fault.row_of(expected).unsqueeze(fault.output.shape.index(ROWS))).all())
+
+
+def _by_l2(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], str]:
+    """Polygraphy's L2 distance is absolute, so the tolerance is scaled by the expected output's norm."""
+    expected = fault.trial.expected[fault.output.name].cpu()
+    threshold = limit.limit * float(expected.double().norm())
+    return {fault.output.name: expected.contiguous().numpy()}, f"--compare l2 --l2-threshold {threshold:.6g}"
+
+
+def _by_script(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], str]:
+    expected = fault.trial.expected[fault.output.name].cpu()
+    one_row = torch.full(expected.shape, math.nan)
+    fault.row_of(one_row).copy_(fault.row_of(expected))
+    arrays = {fault.output.name: one_row.numpy(), padded_compare.TOLERANCE: np.array([limit.limit])}
+    return arrays, f'--compare-func-script "$(python -m {padded_compare.__name__})"'
+
+
+def _save(folder: Path, inputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> None:
+    from polygraphy.comparator import RunResults
+    from polygraphy.json import to_json
+
+    results = RunResults()
+    results.add([expected], runner_name="reference")
+    folder.mkdir(parents=True)
+    (folder / "inputs.json").write_text(to_json([inputs]), encoding="utf-8")
+    (folder / "expected.json").write_text(to_json(results), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The parity report in each of its forms."""

@@ -1,0 +1,63 @@
+"""A report as one HTML file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from cosyexport.bundle.manifest import Manifest
+from cosyexport.checkpoint.config.dims import MelDims
+from cosyexport.exporters.onnx.layers import SAFE_PEAK
+from cosyexport.models.peaks import FP16_MAX, Peaks
+from cosyexport.validators.cases.store import Sample
+from cosyexport.validators.reports import charts, media
+from cosyexport.validators.reports.report import REPLAY, Report, describe, printable, reasons, summarize
+
+PEAK_SCALE = charts.LogScale(0, 6)
+
+
+def render_html(
+    report: Report, manifest: Manifest, peaks: Mapping[str, Peaks], scene: Sample | None, mel: MelDims
+) -> str:
+    """`peaks` has those of each graph that can run in fp16. `scene` is the one that `report.audio` speaks."""
+    return _template().render(
+        report=report,
+        manifest=manifest,
+        counts=Counter(check.status for check in report.checks),
+        summaries=sorted(summarize(report.checks), key=lambda line: ("fail", "pass", "not run").index(line.status)),
+        reasons=reasons(report),
+        scale=charts.error_scale(report.checks),
+        backends=list(dict.fromkeys(check.backend for check in report.checks if check.tolerance)),
+        length_charts=charts.length_charts(report.checks),
+        headrooms={graph: charts.headrooms(own) for graph, own in peaks.items()},
+        scene=scene and _scene(report, scene, mel),
+    )
+
+
+def _scene(report: Report, scene: Sample, mel: MelDims) -> dict[str, Any]:
+    reference = scene.tensors["audio"].numpy()
+    return {
+        "name": scene.label,
+        "seconds": len(reference) / mel.sample_rate,
+        "reference": media.recording(reference, reference, mel),
+        "engines": {backend: media.recording(audio, reference, mel) for backend, audio in report.audio.items()},
+    }
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.globals.update(
+        describe=describe, media=media, peak_scale=PEAK_SCALE, FP16_MAX=FP16_MAX, SAFE_PEAK=SAFE_PEAK, REPLAY=REPLAY
+    )
+    return environment.from_string((files("cosyexport") / "data" / "parity.html.jinja").read_text(encoding="utf-8"))
+
+
+def _text(value: object) -> object:
+    return value if isinstance(value, Markup) else printable(str(value))

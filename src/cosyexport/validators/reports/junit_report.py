@@ -1,0 +1,55 @@
+"""A report as JUnit XML: a suite for each back end, and a test case for each check."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from cosyexport.validators.checks import Check, Subject
+from cosyexport.validators.reports.report import Report, describe, printable
+
+
+def render_junit(report: Report, model: str) -> bytes:
+    checks = report.checks
+    if not report.passed and not report.failures:  # a viewer would show skipped tests alone as green
+        checks = [*checks, Subject("bundle", "any", "-").failed("all", "Nothing was run.")]
+    root = Element("testsuites", _counts(checks), name=printable(f"Parity of {model}"))
+    for backend in dict.fromkeys(check.backend for check in checks):
+        own = [check for check in checks if check.backend == backend]
+        suite = SubElement(root, "testsuite", _counts(own), name=printable(backend))
+        suite.extend(_test_case(check, report) for check in own)
+    indent(root)
+    return bytes(tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _counts(checks: Sequence[Check]) -> dict[str, str]:
+    counts = Counter(check.status for check in checks)
+    return {
+        "tests": str(len(checks)),
+        "failures": str(counts["fail"]),
+        "errors": "0",
+        "skipped": str(counts["not run"]),
+    }
+
+
+def _test_case(check: Check, report: Report) -> Element:
+    parts = check.case, check.output, f"length {check.length}" if check.length else "", check.precision
+    name = ", ".join(filter(None, parts))
+    case = Element("testcase", classname=printable(f"{check.backend}.{check.graph}"), name=printable(name))
+    if check.status == "not run":
+        SubElement(case, "skipped", message=printable(check.reason))
+    elif check.status == "fail":
+        SubElement(case, "failure", message=printable(describe(check))).text = _details(check, report)
+    else:
+        SubElement(case, "system-out").text = printable(describe(check))
+    return case
+
+
+def _details(check: Check, report: Report) -> str:
+    lines = [describe(check)]
+    lines += [f"Replay, in the bundle's folder: {check.replay}"] if check.replay else []
+    lines += [
+        str(found) for found in report.explanations if (found.graph, found.backend) == (check.graph, check.backend)
+    ]
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,18 @@
+"""A report as Markdown, short enough for a CI job's summary."""
+
+from __future__ import annotations
+
+from cosyexport.bundle.hub.card import markdown_table, text
+from cosyexport.validators.reports.report import COLUMNS, REPLAY, Report, printable, reasons, table_rows
+
+
+def render_markdown(report: Report, model: str) -> str:
+    sections = [
+        f"## Parity of {text(model)}: {'pass' if report.passed else 'FAIL'}",
+        *(text(f"Ran with {backend['library']} on {backend['device']}.") for backend in report.backends),
+        markdown_table(COLUMNS, table_rows(report)),
+        "\n".join(f"- {text(line)}" for line in (*reasons(report), *report.notes, *report.explanations)),
+        REPLAY if report.replays else "",
+        *(f"    {printable(command)}" for command in report.replays),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"

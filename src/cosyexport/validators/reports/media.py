@@ -1,0 +1,71 @@
+"""Audio and spectrograms as data URIs, for a page that needs no other file."""
+
+from __future__ import annotations
+
+import base64
+import io
+import struct
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import soundfile
+import torch
+
+from cosyexport.checkpoint.config.dims import MelDims
+from cosyexport.models.features import flow_mel
+
+RANGE_DB = 60.0  # below the reference's loudest bin
+MIN_DIFFERENCE_DB = 1.0  # the difference's scale is never finer, so that rounding does not look like a fault
+LEVEL_COLOURS = "#0b0724", "#51127c", "#b73779", "#fc8961", "#fcfdbf"
+DIFFERENCE_COLOURS = "#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b"
+
+
+@dataclass(frozen=True)
+class Recording:
+    audio: str
+    spectrogram: str
+    difference: str  # from the reference
+    scale_db: float  # at either end of the difference's colours
+    largest_db: float
+    finite: bool
+
+
+def recording(audio: np.ndarray, reference: np.ndarray, dims: MelDims) -> Recording:
+    """Both are (samples,). What is not finite is shown and played as silence."""
+    clean = np.nan_to_num(audio, nan=0, posinf=0, neginf=0)
+    own, wanted = _decibels(clean, dims), _decibels(reference, dims)
+    floor = wanted.max() - RANGE_DB
+    difference = np.maximum(own, floor) - np.maximum(wanted, floor)
+    largest = float(np.abs(difference).max())
+    scale = max(MIN_DIFFERENCE_DB, float(np.ceil(largest)))
+    images = _png((own - floor) / RANGE_DB, LEVEL_COLOURS), _png(0.5 + difference / scale / 2, DIFFERENCE_COLOURS)
+    return Recording(_wav(clean, dims.sample_rate), *images, scale, largest, bool(np.isfinite(audio).all()))
+
+
+def _decibels(audio: np.ndarray, dims: MelDims) -> np.ndarray:
+    return flow_mel(torch.tensor(audio), dims).numpy() * (20 / np.log(10))
+
+
+def _wav(audio: np.ndarray, rate: int) -> str:
+    soundfile.write(file := io.BytesIO(), audio.clip(-1, 1), rate, format="WAV", subtype="PCM_16")
+    return _data_uri("audio/wav", file.getvalue())
+
+
+def _png(values: np.ndarray, colours: tuple[str, ...]) -> str:
+    """(bins, frames) from 0 to 1, as an image with a palette and the lowest bin at the bottom."""
+    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in colours])
+    palette = [np.interp(np.linspace(0, len(stops) - 1, 256), range(len(stops)), channel) for channel in stops.T]
+    lines = np.pad((values[::-1].clip(0, 1) * 255).round().astype(np.uint8), ((0, 0), (1, 0)))  # 0: no filter
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 8, 3, 0, 0, 0),
+        b"PLTE" + np.stack(palette, axis=1).astype(np.uint8).tobytes(),
+        b"IDAT" + zlib.compress(lines.tobytes(), 9),
+        b"IEND",
+    )
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return _data_uri("image/png", b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def _data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode('ascii')}"

@@ -1,0 +1,128 @@
+"""When the fused kernels are used. They have their own tests: here the graphs stand in for them."""
+
+import inspect
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fake_gpu import FakeGpu, Overflowing
+from faulty import copy_of
+
+from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts import kernels as fused
+from cosyexport.artifacts import ladder
+from cosyexport.artifacts import loading as load
+from cosyexport.bundle.store import Bundle
+from cosyexport.commands import verify
+from cosyexport.engines.backends import CPU
+from cosyexport.engines.onnx_runtime import OnnxRunner
+from cosyexport.exporters.kernel_weights import talker as fused_weights
+from cosyexport.exporters.kernel_weights import vocoder as fused_vocoder
+from cosyexport.runtime.talker.sampling import sample
+from cosyexport.validators.checks import Subject
+
+pytest.importorskip("triton")
+BOTH = {"talker-fused", "vocoder-fused"}
+pytestmark = pytest.mark.usefixtures("few_trials")
+
+
+@pytest.fixture
+def contents(verified, tmp_path):
+    return copy_of(verified.bundle.root, tmp_path / "bundle")
+
+
+@pytest.fixture
+def broken():
+    """The graphs whose kernels give NaN."""
+    return []
+
+
+@pytest.fixture(autouse=True)
+def gpu(contents, broken, monkeypatch):
+    def stand_in(spec, *_):
+        kind = Overflowing if spec.name in broken else OnnxRunner
+        return kind(spec, spec.ladder[1], contents.graph(spec, spec.ladder[0]), CPU)
+
+    monkeypatch.setattr("cosyexport.engines.kernels.talker.decoder.FusedDecoder", stand_in)
+    monkeypatch.setattr("cosyexport.engines.kernels.vocoder.decoder.FusedVocoder", stand_in)
+    monkeypatch.setattr("cosyexport.engines.kernels.talker.sampler.sample", sample)
+    gpu = FakeGpu()
+    for module in (load, verify):
+        monkeypatch.setattr(module, "available_backends", lambda *_: [gpu])
+    return gpu
+
+
+def in_use(contents):
+    with Synthesizer.load(contents.bundle.root) as tts:
+        return BOTH & tts.precisions.keys()
+
+
+def statuses(report):
+    return {check.graph: check.status for check in report.checks if check.graph in BOTH}
+
+
+@pytest.mark.parametrize(("works", "fails"), [("talker", "vocoder"), ("vocoder", "talker")])
+def test_auto_runs_them_only_once_they_pass(contents, broken, works, fails):
+    broken.append(fails)
+    with Synthesizer.load(contents.bundle.root) as auto, Synthesizer.load(contents.bundle.root, "tensorrt") as engine:
+        assert auto.precisions == engine.precisions | {f"{works}-fused": "fp16-guarded"} != engine.precisions
+        first, second = (
+            tts.speak("Hi.", tts.voice("demo"), seed=0, min_tokens=9, max_tokens=9) for tts in (auto, engine)
+        )
+        assert np.array_equal(first, second)
+
+
+def test_weights_that_cannot_be_fetched_stop_nothing_and_leave_no_verdict(contents, monkeypatch):
+    def fetch(bundle, names):
+        if {"weights/llm.safetensors", "weights/hift.safetensors"} & set(names):
+            raise CosyExportError("It is read-only, or the Hub is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Bundle, "fetch", fetch)
+        report = verify.verify_bundle(contents, verify.Target())
+        assert report.passed and statuses(report) == dict.fromkeys(BOTH, "not run") and not in_use(contents)
+    assert in_use(contents) == BOTH
+
+
+def test_they_are_judged_beside_a_graph_that_stepped_down_in_the_pipeline(contents, gpu, monkeypatch):
+    check = ladder.check_pipeline
+
+    def blame_the_flow(engine, runners, *rest):
+        outcome, failure = (
+            check(engine, runners, *rest),
+            Subject("pipeline", "tensorrt", "fp16").failed("alone", "Off."),
+        )
+        return (
+            replace(outcome, checks=[replace(failure, output="mel")])
+            if runners["flow"].rung.name == "fp16"
+            else outcome
+        )
+
+    monkeypatch.setattr(ladder, "check_pipeline", blame_the_flow)
+    assert statuses(verify.verify_bundle(contents, verify.Target())) == dict.fromkeys(BOTH, "pass")
+    assert "flow.fp16-guarded" in gpu.built
+
+
+def test_a_remote_talker_never_opens_the_local_one(contents, gpu, monkeypatch):
+    def with_a_remote_talker():
+        gpu.opened.clear()
+        with Synthesizer.load(contents.bundle.root, talker_url="unused") as tts:
+            assert "talker.fp16" not in gpu.opened
+            return BOTH & tts.precisions.keys()
+
+    monkeypatch.setattr(load, "RemoteTalker", lambda *_, **__: object())
+    assert not with_a_remote_talker()
+    assert in_use(contents) == BOTH
+    assert with_a_remote_talker() == {"vocoder-fused"}
+
+
+def test_a_verdict_ends_with_a_change_to_any_code_that_packs_weights(contents, gpu, monkeypatch):
+    used = (inspect.getmodule(value) for module in (fused_vocoder, fused_weights) for value in vars(module).values())
+    files = {Path(module.__file__) for module in used if module and module.__name__.startswith("cosyexport.exporters")}
+    engine, read = ladder.ready_verdicts(contents, gpu).records["vocoder"], Path.read_bytes
+    before = fused._unjudged(contents, gpu, engine)
+    assert len(files) > 2
+    for file in files:
+        monkeypatch.setattr(Path, "read_bytes", lambda path, changed=file: read(path) + b"#" * (path == changed))
+        assert fused._unjudged(contents, gpu, engine) != before, file

@@ -1,0 +1,165 @@
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.bundle.evidence import REPORT
+from cosyexport.bundle.store import Bundle
+from cosyexport.cli import main
+from cosyexport.commands.install import install_bundle
+
+FP32, FP16 = "flow.decoder.estimator.fp32.onnx", "flow.decoder.estimator.autocast_fp16.onnx"
+STREAMING = "flow.decoder.estimator.streaming.autocast_fp16.onnx"
+PLANS = "flow.decoder.estimator.fp16.mygpu.plan", "flow.decoder.estimator.autocast_fp16.0.plan"
+KEPT = ".before-cosyexport"
+
+
+@pytest.fixture
+def model(tiny_folder, tmp_path):
+    """A model folder in use: with a stock estimator, plans built from it and a vLLM folder."""
+    folder = tmp_path / "my [model]"
+    (folder / "vllm").mkdir(parents=True)
+    for name in ("llm.pt", "flow.pt", "hift.pt"):
+        (folder / name).symlink_to(tiny_folder / name)
+    for name in (FP32, *PLANS, "campplus.0.fp32.plan", "vllm/model-00001-of-00002.safetensors"):
+        (folder / name).write_text(f"old {name}", encoding="utf-8")
+    return folder
+
+
+@pytest.fixture
+def bundle(fp16_bundle, tmp_path):
+    return Bundle.open(shutil.copytree(fp16_bundle, tmp_path / "bundle"))
+
+
+def install(bundle, model):
+    return CliRunner().invoke(main, ["install", str(bundle), "--into", str(model)])
+
+
+def state(folder):
+    return {path.relative_to(folder).as_posix(): path.lstat().st_ino for path in folder.rglob("*")}
+
+
+def save_flow(model, change):
+    weights = torch.load(model / "flow.pt")
+    (model / "flow.pt").unlink()
+    torch.save(change(weights), model / "flow.pt")
+
+
+def test_it_installs_copies_and_keeps_what_it_replaces(fp16_bundle, model):
+    result = install(fp16_bundle, model)
+    assert result.exit_code == 0, result.output
+    for name in (FP32, FP16, STREAMING):
+        assert (model / name).read_bytes() == (fp16_bundle / "estimator" / name).read_bytes()
+        assert not (model / name).samefile(fp16_bundle / "estimator" / name)
+    assert {path.name for path in (model / "vllm").iterdir()} == {"config.json", "model.safetensors"}
+    assert (model / f"vllm{KEPT}/model-00001-of-00002.safetensors").exists()
+    for name in (FP32, *PLANS):
+        assert (model / f"{name}{KEPT}").read_text(encoding="utf-8") == f"old {name}"
+    assert [path.name for path in model.glob("*.plan")] == ["campplus.0.fp32.plan"]
+    assert "FP16 flag" in result.output
+    assert "unchecked" in result.output
+    assert "Not replaced" not in result.output
+    assert not list(model.glob(".*"))
+
+
+def test_a_second_run_sets_aside_only_plans_older_than_the_files(fp16_bundle, model):
+    install(fp16_bundle, model)
+    for name in PLANS:
+        (model / name).write_bytes(b"built again")
+    before = state(model)
+    assert install(fp16_bundle, model).output.count("Up to date") == 4
+    assert state(model) == before
+    os.utime(model / PLANS[0], (0, 0))
+    install(fp16_bundle, model)
+    assert state(model).keys() ^ before.keys() == {PLANS[0], f"{PLANS[0]}{KEPT}.2"}
+
+
+def test_a_link_is_set_aside_and_never_written_through(fp16_bundle, model):
+    (model / FP32).rename(model.parent / "blob")
+    (model / FP32).symlink_to("../blob")
+    assert install(fp16_bundle, model).exit_code == 0
+    assert (model / f"{FP32}{KEPT}").read_text(encoding="utf-8") == f"old {FP32}"
+
+
+def test_other_weights_are_refused(fp16_bundle, model):
+    save_flow(model, lambda weights: weights | {"spk_embed_affine_layer.bias": torch.ones(80)})
+    before, result = state(model), install(fp16_bundle, model)
+    assert (result.exit_code, state(model)) == (2, before)
+    assert "flow.pt does not hold the weights" in result.output
+
+
+def test_the_same_weights_in_other_bytes_are_taken(fp16_bundle, model):
+    save_flow(model, lambda weights: weights | {"epoch": 3})
+    assert install(fp16_bundle, model).exit_code == 0
+
+
+@pytest.mark.parametrize("into", ["absent", "vllm", FP32])
+def test_what_is_no_model_folder_is_refused(fp16_bundle, model, into):
+    result = install(fp16_bundle, model / into)
+    assert result.exit_code == 2
+    assert "is not a model folder" in result.output
+
+
+@pytest.mark.parametrize("failing", ["copy", "rename"])
+def test_a_failure_leaves_the_folder_as_it_was(fp16_bundle, model, monkeypatch, failing):
+    owner, name = (shutil, "copyfile") if failing == "copy" else (Path, "rename")
+    real, before = getattr(owner, name), state(model)
+
+    def fail_late(source, target):
+        if Path(target).name == STREAMING:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(source, target)
+
+    monkeypatch.setattr(owner, name, fail_late)
+    assert (install(fp16_bundle, model).exit_code, state(model)) == (2, before)
+
+
+def test_two_installs_at_once_lose_nothing(fp16_bundle, model, monkeypatch):
+    def overtaken(source, target):
+        monkeypatch.undo()
+        install_bundle(Contents.open(fp16_bundle), model)
+        return shutil.copyfile(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", overtaken)
+    result = install(fp16_bundle, model)
+    assert (model / f"{FP32}{KEPT}").read_bytes() == f"old {FP32}".encode()
+    assert (model / FP32).read_bytes() == (fp16_bundle / "estimator" / FP32).read_bytes()
+    assert result.exit_code == 2
+    assert "has appeared since the install began" in result.output
+
+
+def test_a_damaged_file_is_not_installed(bundle, model):
+    (bundle.root / "talker-vllm/config.json").write_bytes(b"{}")
+    before = state(model)
+    assert (install(bundle.root, model).exit_code, state(model)) == (2, before)
+
+
+def test_a_failed_bundle_is_refused_and_an_unverified_one_is_warned_of(bundle, model):
+    bundle.write_json(REPORT, bundle.read_json(REPORT) | {"verdict": "fail"})
+    before = state(model)
+    assert (install(bundle.root, model).exit_code, state(model)) == (1, before)
+    bundle.remove([REPORT])
+    result = install(bundle.root, model)
+    assert result.exit_code == 0
+    assert "has not been verified" in result.output
+
+
+def test_a_file_that_the_bundle_cannot_replace_is_set_aside(bundle, model):
+    bundle.remove([f"estimator/{FP16}", f"estimator/{STREAMING}"])
+    (model / FP16).write_bytes(b"stock")
+    assert "COSYVOICE3_ESTIMATOR_ONNX" in install(bundle.root, model).output
+    assert not (model / FP16).exists()
+    assert (model / f"{FP16}{KEPT}").read_bytes() == b"stock"
+
+
+def test_only_the_parts_that_the_bundle_has_are_touched(bundle, model):
+    bundle.remove(["estimator"])
+    assert install(bundle.root, model).exit_code == 0
+    assert all((model / name).exists() for name in (FP32, *PLANS, "vllm/config.json"))
+    bundle.remove(["talker-vllm"])
+    assert "nothing to install" in install(bundle.root, model).output

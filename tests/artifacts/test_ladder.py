@@ -1,0 +1,172 @@
+"""Plans and verdicts: nothing stale, foreign or unverified is run, and nothing up to date is built again."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from fake_gpu import FakeGpu, Overflowing
+from faulty import change_graph, copy_of, ignore_lengths, scale_weight_before
+from user_commands import refused, run
+
+from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts import kernels as fused
+from cosyexport.artifacts import ladder
+from cosyexport.artifacts import loading as load
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.graph import Slot
+from cosyexport.artifacts.ladder import ready_verdicts, settle_graph
+from cosyexport.artifacts.reuse import carry_engines
+from cosyexport.commands import verify
+from cosyexport.engines.backends import CPU
+from cosyexport.engines.onnx_runtime import OnnxRunner
+from cosyexport.engines.runner import engine_failure
+from cosyexport.errors import MachineError, ParityError
+
+pytestmark = pytest.mark.usefixtures("few_trials")
+
+
+@pytest.fixture
+def contents(verified, tmp_path):
+    return copy_of(verified.bundle.root, tmp_path / "bundle")
+
+
+def use(monkeypatch, gpu):
+    monkeypatch.setattr(fused, "why_not_fused", lambda *_: "Not in this test.")  # the interpreter would take minutes
+    for module in (load, verify):
+        monkeypatch.setattr(module, "available_backends", lambda *_: [gpu])
+    return gpu
+
+
+def test_an_up_to_date_plan_is_neither_built_nor_verified_again(contents, monkeypatch):
+    gpu = use(monkeypatch, FakeGpu())
+    run("build", contents.bundle.root)
+    ready_verdicts(contents, gpu).require_pass(gpu)
+    assert gpu.built == gpu.opened == []
+
+
+@pytest.mark.parametrize("other", [{"gpu": "Another GPU"}, {"version": "1.1"}])
+def test_a_foreign_plan_is_never_run(contents, other):
+    gpu, root = FakeGpu(**other), contents.bundle.root
+    with contents.bundle.adding() as scratch:  # even when it has been copied into this machine's folder
+        shutil.copytree(root / "engines" / FakeGpu().key, scratch / "engines" / gpu.key)
+    assert Slot(contents, gpu, "source").verdict() is None
+    assert settle_graph(contents, gpu, "source").passed and gpu.built == ["source.fp32"]
+    assert Slot(contents, FakeGpu(), "source").verdict().passed
+
+
+def test_a_changed_graph_or_profile_makes_a_plan_stale(contents):
+    change_graph(contents, "pitch", lambda graph, _: setattr(graph, "doc_string", "changed"))
+    spec = contents.specs["source"]
+    contents.specs["source"] = replace(spec, profiles=spec.profiles[:1])
+    ready_verdicts(contents, gpu := FakeGpu()).require_pass(gpu)
+    assert gpu.built == ["pitch.fp32-split", "source.fp32"]
+
+
+def test_a_verdict_belongs_to_one_plan(contents):
+    with contents.bundle.adding() as scratch:
+        (folder := scratch / "engines" / FakeGpu().key).mkdir(parents=True)
+        (folder / "source.fp32.plan").write_text("another plan")
+    assert Slot(contents, FakeGpu(), "source").verdict() is None
+
+
+def test_a_damaged_plan_is_named_at_load_and_built_again_by_build(contents, monkeypatch):
+    gpu = use(monkeypatch, FakeGpu())
+    plan = contents.bundle.root / "engines" / gpu.key / "source.fp32.plan"
+    plan.unlink()
+    plan.write_text("cut")
+    with pytest.raises(CosyExportError, match=r"source\.fp32\.plan is truncated"):
+        Synthesizer.load(contents.bundle.root, "tensorrt")
+    run("build", contents.bundle.root)
+    assert gpu.built == ["source.fp32"]
+
+
+def test_a_plan_that_was_only_built_is_verified_before_it_runs(contents, monkeypatch):
+    gpu = use(monkeypatch, FakeGpu(gpu="New", overflows=("source.fp32",)))
+    run("build", contents.bundle.root)
+    assert len(gpu.built) == 6 and not gpu.opened
+    with pytest.raises(ParityError, match="source failed parity"):
+        Synthesizer.load(contents.bundle.root)
+    assert len(gpu.built) == 6
+
+
+@pytest.mark.parametrize("fault", ["overflows", "unbuildable"])
+def test_a_graph_steps_down_says_so_and_stays_there(contents, monkeypatch, fault):
+    gpu = use(monkeypatch, FakeGpu(**{fault: ("flow.fp16",)}))
+    if fault == "unbuildable":
+        contents.bundle.remove(f"engines/{gpu.key}/flow.json")
+    assert "flow stepped down to fp16-guarded" in run("verify", contents.bundle.root, "--device", "cpu").stdout
+    with Synthesizer.load(contents.bundle.root, "tensorrt") as tts:
+        assert tts.precisions["flow"] == "fp16-guarded"
+    assert gpu.built == ["flow.fp16-guarded"]
+    assert not (contents.bundle.root / "engines" / gpu.key / "flow.fp16.plan").exists()
+
+
+@pytest.mark.parametrize("error", [MemoryError("full"), engine_failure("Cuda Runtime (out of memory)")])
+def test_a_lack_of_memory_is_no_verdict(contents, error):
+    class Full(FakeGpu):
+        def open(self, *_):
+            raise error
+
+    with pytest.raises(MachineError, match="Free some memory"):
+        settle_graph(contents, gpu := Full(), "flow")
+    assert gpu.built == [] and Slot(contents, gpu, "flow").verdict().passed
+
+
+def test_a_back_end_that_gave_up_is_tried_again(contents):
+    contents.bundle.remove(f"engines/{FakeGpu().key}/source.json")
+    assert not settle_graph(contents, FakeGpu(unbuildable=("source.fp32",)), "source").passed
+    ready_verdicts(contents, FakeGpu()).require_pass(FakeGpu())
+
+
+def test_two_loads_at_once_build_each_plan_once(contents):
+    gpu, opened = FakeGpu(gpu="New"), [Contents.open(contents.bundle.root) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for verdicts in pool.map(lambda own: ready_verdicts(own, gpu), opened):
+            verdicts.require_pass(gpu)
+    assert len(gpu.built) == 6
+
+
+def test_generic_kernels_are_tried_before_the_next_rung(contents):
+    class Specializing(FakeGpu):
+        specializes = True
+
+        def open(self, spec, rung, file, kernels=None):
+            return (Overflowing if spec.specialized else OnnxRunner)(spec, rung, contents.graph(spec, rung), CPU)
+
+    record = settle_graph(contents, gpu := Specializing(), "talker")
+    assert (record.passed, record.rung, record.generic_kernels, gpu.built) == (True, "fp16", True, [])
+    assert not isinstance(Slot(contents, gpu, "talker").open(record), Overflowing)
+
+
+def test_an_error_that_shows_only_in_the_pipeline_steps_its_graph_down(contents, monkeypatch):
+    check = ladder.check_pipeline
+
+    def drifting(engine, runners, *arguments):
+        outcome = check(engine, runners, *arguments, outputs=["mel"])
+        if runners["flow"].rung.name == "fp16":
+            outcome.checks[0] = replace(outcome.checks[0], status="fail", error=0.5)
+        return outcome
+
+    monkeypatch.setattr(ladder, "check_pipeline", drifting)
+    contents.bundle.remove(f"engines/{FakeGpu().key}/pipeline.json")
+    records = ready_verdicts(contents, FakeGpu()).records
+    assert records["pipeline"].passed and records["flow"].rung == "fp16-guarded"
+    assert "whole pipeline" in records["flow"].stepped_down[0]
+
+
+def test_where_nothing_passes_verify_exits_1_and_the_bundle_does_not_speak(contents, tmp_path):
+    change_graph(contents, "encoder", scale_weight_before("mu", 1.1))
+    root = contents.bundle.root
+    assert "Parity failed for encoder" in refused("verify", root, "--device", "cpu", status=1)
+    assert "encoder failed parity" in refused(
+        "speak", root, "Hi.", "-o", tmp_path / "a.wav", "--device", "cpu", status=1
+    )
+    assert not (tmp_path / "a.wav").exists()
+
+
+def test_engines_are_carried_into_a_new_export_only_for_unchanged_graphs(verified, contents):
+    contents.bundle.remove("engines")
+    change_graph(contents, "pitch", ignore_lengths)
+    carry_engines(verified.bundle.root, contents)
+    assert {name for name in contents.specs if not Slot(contents, FakeGpu(), name).verdict()} == {"pitch"}

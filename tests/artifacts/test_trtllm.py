@@ -1,0 +1,147 @@
+"""Our side of the call. The program and the library are stand-ins: see fake_trtllm/."""
+
+import logging
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from bundle_samples import export
+from talker_samples import exported, golden_case, source
+
+from cosyexport.artifacts.trtllm import build_trtllm, trtllm_key, verify_trtllm
+from cosyexport.bundle.store import Bundle
+from cosyexport.engines.trtllm.program import TrtLlm
+from cosyexport.errors import CosyExportError, MachineError
+
+FAKE = Path(__file__).with_name("fake_trtllm")
+KEY = "nvidia-h100-80gb-hbm3-trtllm-1.2.1"
+RECORD, PLAN = f"engines/{KEY}/talker-trtllm.json", f"engines/{KEY}/rank0.engine"
+LIMITS = {"max_batch": 4, "max_context": 128}
+
+
+def script(path, text):
+    path.write_text(text, encoding="utf-8")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(FAKE))
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
+    return script(tmp_path / "trtllm-build", f"#!{sys.executable}\n{(FAKE / 'build.py').read_text(encoding='utf-8')}")
+
+
+@pytest.fixture
+def options(program, monkeypatch):
+    """With the installation already described, which takes a process and has tests of its own."""
+    found = TrtLlm(program, Path(sys.executable), "NVIDIA H100 80GB HBM3", "1.2.1")
+    monkeypatch.setattr(TrtLlm, "find", lambda _: found)
+    return {"program": str(program), **LIMITS}
+
+
+@pytest.fixture
+def bundle(tiny_folder, tmp_path):
+    files = exported(tiny_folder, "talker-trtllm", torch.bfloat16).iterdir()
+    yield export(tmp_path / "bundle", {f"talker-trtllm/{path.name}": path.read_bytes() for path in files})
+    shutil.rmtree(tmp_path / "bundle")
+
+
+@pytest.fixture
+def verify(bundle, tiny_folder, golden):
+    dims = source(tiny_folder)[0]
+    return lambda **options: verify_trtllm(bundle, dims, [golden_case(golden, dims)], **options)
+
+
+def test_the_key_comes_from_the_programs_environment(program, monkeypatch):
+    assert trtllm_key(None) is None
+    monkeypatch.setenv("PATH", str(program.parent))
+    assert trtllm_key(None) == KEY
+
+
+def test_a_wrapper_needs_a_python_beside_it(program):
+    script(program, "#!/bin/sh\n")
+    with pytest.raises(CosyExportError, match="Cannot tell which Python"):
+        trtllm_key(str(program))
+    script(program.with_name("python"), "#!/bin/sh\necho no module named tensorrt_llm; exit 1\n")
+    with pytest.raises(CosyExportError, match="no module named tensorrt_llm"):
+        trtllm_key(str(program))
+    with pytest.raises(CosyExportError, match="was not found"):
+        trtllm_key(f"{program}-2")
+
+
+def test_without_the_program_both_give_a_command_that_works(program, bundle, verify, caplog):
+    with caplog.at_level(logging.INFO, "cosyexport"):
+        build_trtllm(bundle, program=None, **LIMITS)
+    (check,) = verify(program=None, **LIMITS)
+    assert check.status == "not run"
+    assert f"not run. {check.reason}" in caplog.text
+    assert not bundle.has("engines")
+    name, *arguments = shlex.split(check.reason.rpartition(": ")[2])
+    assert name == "trtllm-build"
+    assert not any(argument.startswith("/") for argument in arguments)
+    subprocess.run([program, *arguments], cwd=bundle.root, check=True)
+    assert (bundle.root.parent / "talker-trtllm-engine" / "rank0.engine").exists()
+
+
+def test_an_engine_is_built_once_verified_and_rebuilt_when_stale(bundle, options, verify, monkeypatch):
+    assert [check.status for check in verify(**options)] == ["not run"]
+    build_trtllm(bundle, **options)
+    assert bundle.listed("engines") == [f"engines/{KEY}/config.json", PLAN, RECORD]
+    assert bundle.read_json(RECORD)["passed"] is None
+    built = bundle.read_json(f"engines/{KEY}/config.json")["build_config"]
+    assert (built["max_batch_size"], built["max_seq_len"], built["gemm_plugin"]) == (4, 128, "bfloat16")
+
+    assert [(check.output, check.status) for check in verify(**options)] == [("logits", "pass"), ("text leak", "pass")]
+    record = bundle.read_json(RECORD)
+    assert (record["passed"], record["rung"], record["library"]) == (True, "bf16", "TensorRT-LLM 1.2.1")
+    assert (record["plan_sha256"], len(record["checks"])) == (bundle.sha256(PLAN), 2)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("FAKE_TRTLLM_FAULT", "build")
+        build_trtllm(bundle, **options)
+        with pytest.raises(CosyExportError, match="out of memory"):
+            build_trtllm(bundle, **options | {"max_batch": 8})
+    assert bundle.read_json(RECORD) == record
+
+    config = bundle.read_json("talker-trtllm/config.json")
+    bundle.write_json("talker-trtllm/config.json", config | {"rotary_base": 1e4})
+    build_trtllm(bundle, **options)
+    assert bundle.read_json(RECORD)["passed"] is None
+    assert verify(**options)[0].status == "fail"
+    assert bundle.read_json(RECORD)["passed"] is False
+
+
+def test_a_lost_engine_is_rebuilt(bundle, options):
+    build_trtllm(bundle, **options)
+    (bundle.root / PLAN).unlink()
+    build_trtllm(Bundle.open(bundle.root), **options)
+    assert (bundle.root / PLAN).exists()
+
+
+def test_an_engine_that_does_not_load_fails(bundle, options, verify, monkeypatch):
+    build_trtllm(bundle, **options)
+    monkeypatch.setenv("FAKE_TRTLLM_FAULT", "load")
+    (check,) = verify(**options)
+    assert check.status == "fail"
+    assert "cannot deserialize rank0.engine" in check.reason
+    assert bundle.read_json(RECORD)["passed"] is False
+
+
+def test_a_full_gpu_is_no_verdict(bundle, options, verify, monkeypatch):
+    build_trtllm(bundle, **options)
+    monkeypatch.setenv("FAKE_TRTLLM_FAULT", "memory")
+    with pytest.raises(MachineError, match="out of memory"):
+        verify(**options)
+    assert bundle.read_json(RECORD)["passed"] is None
+
+
+def test_steps_beyond_the_context_are_left_out(bundle, options, verify):
+    for max_context, statuses in ((40, ["pass", "pass"]), (39, ["not run"])):
+        build_trtllm(bundle, **options | {"max_context": max_context})
+        assert [check.status for check in verify(**options | {"max_context": max_context})] == statuses
+    assert bundle.read_json(RECORD)["passed"] is None
