@@ -22,6 +22,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """A bundle takes minutes to export, so whatever needs one, directly or through another fixture, is slow."""
+    exported = {name for name in globals() if name.endswith("_bundle")}
+    for item in items:
+        if exported.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def golden():
     """What the original computes for the tiny stand-in with seed 0."""

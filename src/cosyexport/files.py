@@ -1,15 +1,18 @@
-"""Hashing, writes that leave a file whole or untouched, and one message for a disk that refuses."""
+"""Reading text, hashing, writes that leave a file whole or untouched, and one message for a disk that refuses."""
 
 from __future__ import annotations
 
+import codecs
 import errno
 import hashlib
+import io
+import json
 import os
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,12 +30,40 @@ DISK_FAULTS = {
 }
 # torch.save and NumPy report a short write without its errno.
 SHORT_WRITE = re.compile(r"PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+|\d+ requested and \d+ written")
+LINE_END = re.compile(r"\r\r?\n|\r")  # a file converted twice for Windows has two carriage returns
 _FOLDERS = re.compile(r"""(?<![\w./])(?:(?:file://)?(?:/[^\s/"']+)+/|[A-Za-z]:(?:\\+[^\s\\"']+)*\\+)""")
 
 
 def without_paths(message: str) -> str:
     """A message fit for a bundle, which may be published: absolute paths are cut to their last part."""
     return _FOLDERS.sub("", message)
+
+
+def decode_text(data: bytes, name: str | Path, errors: str = "strict") -> str:
+    """The text of a file that a person saved, with "\\n" for every kind of line end. `name` is for the message.
+
+    Only Unicode is read. A detector that guesses further takes short GBK or Latin-1 text for other characters.
+    """
+    with _text_errors(name):
+        return LINE_END.sub("\n", data.decode(json.detect_encoding(data), errors))
+
+
+def decode_stream(chunks: Iterable[bytes], name: str) -> Iterator[str]:
+    """UTF-8 text from a pipe as it arrives, however its bytes are cut."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+    with _text_errors(name):
+        yield from map(decoder.decode, chunks)
+        yield decoder.decode(b"", final=True)
+
+
+@contextmanager
+def _text_errors(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise CosyExportError(
+            f"{name} is not UTF-8 text, or is truncated. Save it as UTF-8, for example with `iconv -f GBK -t UTF-8`."
+        ) from None
 
 
 def sha256_of(path: Path) -> str:

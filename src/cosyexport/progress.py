@@ -45,4 +45,5 @@ def step(doing: str) -> Iterator[None]:
 
 def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm[Any]:
     shown = _handler.bars and log.isEnabledFor(logging.INFO)
-    return tqdm(items, desc=label, disable=not shown, leave=False, mininterval=0.5, **options)
+    # None leaves the bar out where standard error is no terminal, such as a log file.
+    return tqdm(items, desc=label, disable=None if shown else True, leave=False, mininterval=0.5, **options)

@@ -6,7 +6,7 @@ import pytest
 from bundle_samples import finish, start
 
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors, replacing, write_atomically
+from cosyexport.files import decode_stream, decode_text, disk_errors, replacing, write_atomically
 
 FULL = Path("/dev/full")
 
@@ -56,3 +56,18 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == "旧".encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_text_is_read_however_it_was_saved(encoding, line_end):
+    text = "a|café|你好\n\nb|😀\n"
+    assert decode_text(text.replace("\n", line_end).encode(encoding), "list") == text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("你好", "gbk"), ("café au lait", "cp1252"), ("こんにちは", "sjis")])
+def test_a_legacy_encoding_is_refused_and_not_guessed(text, encoding):
+    with pytest.raises(CosyExportError, match="list is not UTF-8"):
+        decode_text(text.encode(encoding), "list")
+    with pytest.raises(CosyExportError, match="list is not UTF-8"):
+        list(decode_stream([text.encode(encoding)], "list"))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from cosyexport.errors import CosyExportError
+from cosyexport.files import decode_text
 
 HEAD_BYTES = 256
 LFS_POINTER = b"version https://git-lfs"
@@ -57,14 +58,8 @@ def read_head(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows tools mark with a byte order mark."""
-    is_utf16 = read_head(path).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CosyExportError(
-            f"{path} is truncated or is not UTF-8 text (byte {error.start}). Save it as UTF-8, or download it again."
-        ) from None
+    read_head(path)
+    return decode_text(path.read_bytes(), path)
 
 
 def read_json(path: Path) -> dict[str, Any]:
