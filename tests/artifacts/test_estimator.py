@@ -20,7 +20,8 @@ from cosyexport.engines.tensorrt import build as trt_build
 from cosyexport.exporters import estimator as exporter
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.estimator import OUTPUT, EstimatorFile, estimator_files, estimator_spec
-from cosyexport.profiles.spec import FP16, FP16_GUARDED, FP32, Limits
+from cosyexport.profiles.rungs import FP16, FP16_GUARDED, FP32
+from cosyexport.profiles.spec import Limits
 from cosyexport.validators.checks import relative_error
 from cosyexport.validators.compare.estimator import INPUTS, reference_output
 

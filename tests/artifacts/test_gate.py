@@ -22,7 +22,7 @@ from cosyexport.artifacts.ladder import settle_graph
 from cosyexport.cli import main
 from cosyexport.commands.explain import explain_report
 from cosyexport.engines.backends import CPU, Backend
-from cosyexport.profiles.spec import BF16
+from cosyexport.profiles.rungs import BF16
 from cosyexport.validators.checks import Tolerance
 from cosyexport.validators.compare.graphs import graph_trials
 from cosyexport.validators.diagnose import polygraphy_case

@@ -18,10 +18,11 @@ from cosyexport.engines.kernels.talker import sampler
 from cosyexport.engines.kernels.talker.decoder import FusedDecoder, Plan, Tiling
 from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.models.as_graphs import FUNCTIONS
-from cosyexport.models.peaks import FP16_MAX, Peaks
+from cosyexport.models.peaks import Peaks
 from cosyexport.models.reference import Reference
 from cosyexport.models.talker import Talker
 from cosyexport.profiles.graphs import cache_inputs, runtime_graphs
+from cosyexport.profiles.rungs import FP16_MAX
 from cosyexport.profiles.spec import Limits
 from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops, sample
 

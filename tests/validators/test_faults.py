@@ -18,7 +18,8 @@ from cosyexport.exporters.onnx import dit, flow
 from cosyexport.exporters.onnx.graphs import MODULES, export_graph, usable_rungs
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
-from cosyexport.profiles.spec import FP16, FP16_GUARDED, FP32, FP32_SPLIT, Limits
+from cosyexport.profiles.rungs import FP16, FP16_GUARDED, FP32, FP32_SPLIT
+from cosyexport.profiles.spec import Limits
 from cosyexport.runtime.talker.decode_batch import Embeddings
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
 from cosyexport.validators.cases.make import make_cases

@@ -23,7 +23,8 @@ from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
-from cosyexport.profiles.spec import GraphSpec, Limits, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec, Limits
 from cosyexport.progress import log
 from cosyexport.runtime.talker.decode_batch import Embeddings
 from cosyexport.validators.cases.store import Cases

@@ -18,7 +18,7 @@ from cosyexport.files import disk_errors, sha256_of
 from cosyexport.jobs import Job
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.estimator import EstimatorFile, estimator_files, estimator_spec
-from cosyexport.profiles.spec import Rung
+from cosyexport.profiles.rungs import Rung
 from cosyexport.progress import log, step
 from cosyexport.validators.checks import Check, Subject
 from cosyexport.validators.compare.estimator import check_estimator, stock_error

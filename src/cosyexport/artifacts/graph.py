@@ -13,7 +13,8 @@ from cosyexport.engines.runner import Runner
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.onnx.graphs import export_graph, usable_rungs
 from cosyexport.files import sha256_of
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import step
 from cosyexport.validators.checks import Check
 from cosyexport.validators.reports.report import check_from_json

@@ -23,7 +23,7 @@ from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.exporters.kernel_weights.vocoder import pack_vocoder
-from cosyexport.profiles.spec import FP16_GUARDED
+from cosyexport.profiles.rungs import FP16_GUARDED
 from cosyexport.progress import log, step
 from cosyexport.runtime.talker.sampling import Sampler
 from cosyexport.validators.checks import Check, Subject

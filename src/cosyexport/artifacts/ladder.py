@@ -21,7 +21,8 @@ from cosyexport.engines.runner import EngineError, memory_errors
 from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import ParityError
 from cosyexport.jobs import Job, run_jobs
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import log, step
 from cosyexport.validators.cases.store import SCENES
 from cosyexport.validators.checks import Check, Subject

@@ -16,9 +16,9 @@ from cosyexport.artifacts.graph import Record, Slot, ladder_of
 from cosyexport.artifacts.ladder import own_stream
 from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import EngineError, Runner
-from cosyexport.exporters.onnx.layers import SAFE_PEAK
 from cosyexport.files import disk_errors, without_paths
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import FP16, Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import step
 from cosyexport.validators.compare.end_to_end import check_pipeline
 from cosyexport.validators.compare.graphs import graph_tolerance, graph_trials
@@ -56,11 +56,13 @@ def explain_report(contents: Contents, backends: Sequence[Backend], report: Repo
 
 def _never_tried(contents: Contents, spec: GraphSpec) -> Iterator[Explanation]:
     """The rung that the measured activations ruled out. Peaks are kept in the order in which the layers ran."""
-    if contents.options.precision == "fp16" and ladder_of(contents, spec)[0] != spec.ladder[0]:
+    if contents.options.precision == FP16.name and ladder_of(contents, spec)[0] != spec.ladder[0]:
         kinds = ("in", "out") if spec.fused_attention else ("in", "out", "scores")
         peaks = contents.cases.peaks.within(spec.network).values
-        place = next(name for name, peak in peaks.items() if peak > SAFE_PEAK and name.rpartition(":")[2] in kinds)
-        words = f"Not tried: the reference reaches {peaks[place]:.3g} at {place}, and fp16 is safe to {SAFE_PEAK:.0f}."
+        place = next(name for name, peak in peaks.items() if peak > FP16.safe_peak and name.rpartition(":")[2] in kinds)
+        words = (
+            f"Not tried: the reference reaches {peaks[place]:.3g} at {place}, and fp16 is safe to {FP16.safe_peak:.0f}."
+        )
         block = next((block for block in spec.blocks if place.startswith(f"{block}.")), None)
         yield Explanation(spec.name, "any back end", spec.ladder[0].name, words, block)
 

@@ -16,7 +16,8 @@ from cosyexport.engines.runner import Runner
 from cosyexport.engines.tensorrt import build as trt_build
 from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import CosyExportError
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import log
 
 CPU = torch.device("cpu")

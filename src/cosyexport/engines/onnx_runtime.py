@@ -13,7 +13,8 @@ from torch import Tensor
 
 from cosyexport.engines.runner import bind, engine_failure
 from cosyexport.errors import MachineError, SynthesisError
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 # Leave cudnn_conv1d_pad_to_nc1d off: with it, cuDNN 9.19 rounds some float32 convolutions to TF32 all the same.

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import bind
-from cosyexport.profiles.spec import FP32, GraphSpec
+from cosyexport.profiles.rungs import FP32
+from cosyexport.profiles.spec import GraphSpec
 
 
 class TorchRunner:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from cosyexport.errors import MachineError, SynthesisError
-from cosyexport.profiles.spec import GraphSpec, Rung, Sizes, TensorSpec
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec, Sizes, TensorSpec
 
 MEMORY_REMEDY = "Free some memory, set COSYEXPORT_JOBS=1, or export with a smaller --max-batch or --max-frames."
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|failed to allocate", re.IGNORECASE)

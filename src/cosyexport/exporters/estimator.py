@@ -16,13 +16,13 @@ from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.onnx.dit import DiTBody
 from cosyexport.exporters.onnx.flow import estimator_body
-from cosyexport.exporters.onnx.layers import SAFE_PEAK, Convolution, Dense, additive_mask, frozen
+from cosyexport.exporters.onnx.layers import Convolution, Dense, additive_mask, frozen
 from cosyexport.exporters.onnx.unet import CausalTaps, UNetBody
 from cosyexport.exporters.onnx.write import write_onnx
 from cosyexport.models.flow import Estimator
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.estimator import TABLE_FRAMES, EstimatorFile, estimator_spec
-from cosyexport.profiles.spec import Rung
+from cosyexport.profiles.rungs import Rung
 
 ONE_FILE_BYTES = 2**31 - 2**22  # protobuf's limit, less room for the nodes
 COARSE_SCORE = 64.0  # from here on, fp16 rounds a score by enough to change its weight by 3 %
@@ -56,9 +56,7 @@ class _Modulation(nn.Module):
             *(_Summed(layer) if isinstance(layer, nn.Linear) else layer for layer in estimator.time)
         )
         self.vectors = nn.ModuleList(
-            _Summed(estimator.get_submodule(name))
-            if rung.dtype == "float32"
-            else Dense(estimator, (name,), rung, peaks)
+            Dense(estimator, (name,), rung, peaks) if rung.is_narrow else _Summed(estimator.get_submodule(name))
             for name in estimator.modulations
         )
 
@@ -158,8 +156,8 @@ def largest_value(dims: ModelDims, peaks: Peaks) -> float:
 
 
 def first_rung(file: EstimatorFile, dims: ModelDims, peaks: Peaks) -> Rung:
-    overflows = largest_value(dims, peaks) > SAFE_PEAK
-    return next(rung for rung in file.ladder if rung.guarded or rung.dtype != "float16" or not overflows)
+    peak = largest_value(dims, peaks)
+    return next(rung for rung in file.ladder if rung.holds(peak))
 
 
 def write_estimators(

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from cosyexport.models.layers import Attend
+from cosyexport.profiles.rungs import FP16_MAX
 
-FP16_MAX = 65504.0
 _QUERIES_AT_ONCE = 256
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.profiles.graphs import FRAMES
-from cosyexport.profiles.spec import FP16, FP16_GUARDED, FP32, FP32_SPLIT, GraphSpec, Profile, Range, Rung, TensorSpec
+from cosyexport.profiles.rungs import FP16, FP16_GUARDED, FP32, FP32_SPLIT, Rung
+from cosyexport.profiles.spec import GraphSpec, Profile, Range, TensorSpec
 
 PART = "estimator"
 PREFIX = "flow.decoder.estimator."
@@ -17,7 +18,7 @@ CONSUMER_FRAMES = Range(4, 500, 3000)
 TABLE_FRAMES = 15000
 
 # A file's inputs and output keep the first rung's type on every rung.
-LADDERS = {"fp16": (FP16, FP16_GUARDED, FP32), "fp32": (FP32, FP32_SPLIT)}
+LADDERS = {FP16.name: (FP16, FP16_GUARDED, FP32), FP32.name: (FP32, FP32_SPLIT)}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class EstimatorFile:
 
     @property
     def name(self) -> str:
-        kind = "autocast_fp16" if self.precision == "fp16" else "fp32"
+        kind = f"autocast_{self.precision}" if self.ladder[0].is_narrow else self.precision
         return f"{PREFIX}{'streaming.' if self.streaming else ''}{kind}.onnx"
 
     @property
@@ -50,7 +51,7 @@ EVERY_FILE = tuple(EstimatorFile(precision, streaming) for precision in LADDERS 
 
 def estimator_files(precision: str) -> list[EstimatorFile]:
     """The plain fp32 file, which the original loads at any precision, and both files of the bundle's own."""
-    return [file for file in EVERY_FILE if file.precision == precision or file == EstimatorFile("fp32")]
+    return [file for file in EVERY_FILE if file.precision == precision or file == EstimatorFile(FP32.name)]
 
 
 def estimator_spec(dims: ModelDims, file: EstimatorFile) -> GraphSpec:

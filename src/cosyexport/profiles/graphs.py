@@ -6,19 +6,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from cosyexport.checkpoint.config.dims import ModelDims
-from cosyexport.profiles.spec import (
-    BF16,
-    FP16,
-    FP16_GUARDED,
-    FP32,
-    FP32_SPLIT,
-    Axis,
-    GraphSpec,
-    Limits,
-    Profile,
-    Range,
-    TensorSpec,
-)
+from cosyexport.profiles.rungs import BF16, FP16, FP16_GUARDED, FP32, FP32_SPLIT
+from cosyexport.profiles.spec import Axis, GraphSpec, Limits, Profile, Range, TensorSpec
 
 MIN_FRAMES = 4
 USUAL_FRAMES = 500

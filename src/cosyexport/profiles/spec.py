@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from cosyexport.errors import CosyExportError
+from cosyexport.profiles.rungs import Float, Rung
 
-Float = Literal["float16", "bfloat16", "float32"]
 Sizes = Mapping[str, int]  # a size for each dynamic axis
 
 
@@ -54,26 +54,6 @@ class Profile:
     def corners(self) -> list[dict[str, int]]:
         """The minimum, optimum and maximum sizes."""
         return [{axis: span[corner] for axis, span in self.ranges.items()} for corner in range(3)]
-
-
-@dataclass(frozen=True)
-class Rung:
-    """One form of a graph. A ladder lists them from fast to safe."""
-
-    name: str
-    dtype: Float
-    # Only products are narrow: all between them is float32, attention scores included, and a product whose
-    # operands would overflow is scaled by a power of two.
-    guarded: bool = False
-    # Each product is made of parts that TF32 cannot round, for engines that use it whatever their flags say.
-    split: bool = False
-
-
-FP16 = Rung("fp16", "float16")
-FP16_GUARDED = Rung("fp16-guarded", "float16", guarded=True)
-BF16 = Rung("bf16", "bfloat16", guarded=True)
-FP32 = Rung("fp32", "float32")
-FP32_SPLIT = Rung("fp32-split", "float32", split=True)
 
 
 @dataclass(frozen=True)

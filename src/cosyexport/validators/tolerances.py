@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cosyexport.profiles.spec import Rung
+from cosyexport.profiles.rungs import Rung
 from cosyexport.validators.checks import Tolerance
 
 DEEP_BLOCKS = 12  # rounding adds up from block to block; the released networks have 22 and 24
@@ -17,16 +17,15 @@ def tolerance(quantity: str, rung: Rung, *, tf32: bool, hot: bool = False, block
     """
     if quantity in _FIXED:
         return _FIXED[quantity]
-    if quantity == "waveform":
-        return Tolerance("float32, from mel", 1e-2) if rung.dtype == "float32" else Tolerance("fp16, from mel", 3e-2)
-    if rung.dtype == "bfloat16":
-        return Tolerance("bf16", 3e-2)
-    if rung.dtype == "float32":
-        if tf32:
-            return Tolerance("float32, TF32", 2e-3)
-        return Tolerance("float32, hot", 1e-3) if hot and quantity != "audio" else Tolerance("float32", 1e-4)
-    if quantity == "audio":
-        return Tolerance("fp16, audio", 1e-2)
-    if hot or blocks >= DEEP_BLOCKS:
-        return Tolerance("fp16, hot" if hot else "fp16, full size", 1e-2)
-    return Tolerance("fp16", 5e-3)
+    limits = rung.limits
+    conditions = (
+        ("from mel", quantity == "waveform", limits.waveform),
+        ("TF32", tf32, limits.tf32),
+        ("audio", quantity == "audio", limits.audio),
+        ("hot", hot, limits.hot),
+        ("full size", blocks >= DEEP_BLOCKS, limits.deep),
+    )
+    for condition, is_met, limit in conditions:
+        if is_met and limit is not None:
+            return Tolerance(limits.label if limit == limits.usual else f"{limits.label}, {condition}", limit)
+    return Tolerance(limits.label, limits.usual)

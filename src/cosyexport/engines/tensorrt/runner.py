@@ -12,7 +12,8 @@ from torch import Tensor
 from cosyexport.engines.runner import bind
 from cosyexport.engines.scratch import Scratch
 from cosyexport.engines.tensorrt.build import failure, is_rtx, logger, tensorrt
-from cosyexport.profiles.spec import GraphSpec, Rung, Sizes
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec, Sizes
 
 
 class TrtRunner:

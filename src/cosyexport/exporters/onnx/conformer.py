@@ -26,7 +26,8 @@ from cosyexport.exporters.onnx.layers import (
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.conformer import ConformerBlock, ConformerEncoder, Stack, position_frequencies
 from cosyexport.models.peaks import Peaks
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 
 UNSEEN = 1e30  # taken off a score at least once, for a key that its query does not see
 

@@ -10,7 +10,7 @@ from cosyexport.exporters.onnx.layers import Dense, attend, dtype_of, frozen
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.dit import NORM_EPS, POSITION_GROUPS, POSITION_KERNEL, DiT
 from cosyexport.models.peaks import Peaks
-from cosyexport.profiles.spec import Rung
+from cosyexport.profiles.rungs import Rung
 
 VECTORS_PER_BLOCK = 6  # shift, scale and gate, for the attention and for the MLP
 

@@ -22,7 +22,8 @@ from cosyexport.models.dit import DiT
 from cosyexport.models.flow import Estimator, Flow, TokenEncoder, time_grid
 from cosyexport.models.layers import PaddedConv, time_features
 from cosyexport.models.peaks import Peaks
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 
 
 class _TokenConv(nn.Module):

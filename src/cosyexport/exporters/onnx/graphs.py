@@ -8,14 +8,14 @@ from pathlib import Path
 from torch import nn
 
 from cosyexport.exporters.onnx.flow import FlowGraph, encoder_graph
-from cosyexport.exporters.onnx.layers import SAFE_PEAK
 from cosyexport.exporters.onnx.pitch import PitchGraph, source_graph
 from cosyexport.exporters.onnx.talker import TalkerGraph
 from cosyexport.exporters.onnx.vocoder import VocoderGraph
 from cosyexport.exporters.onnx.write import write_onnx
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.reference import Reference
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import FP32, Rung
+from cosyexport.profiles.spec import GraphSpec
 
 MODULES: dict[str, Callable[[Reference, GraphSpec, Rung, Peaks], nn.Module]] = {
     "talker": lambda reference, spec, rung, peaks: TalkerGraph(reference.talker, spec, rung, peaks),
@@ -36,7 +36,7 @@ def usable_rungs(spec: GraphSpec, precision: str, peaks: Peaks) -> tuple[Rung, .
 
     Large attention scores do not rule plain fp16 out where a fused kernel may hold them: only parity can tell.
     """
-    if precision == "fp32":
-        return tuple(rung for rung in spec.ladder if rung.dtype == "float32")
-    overflows = peaks.within(spec.network).largest("in", "out", *() if spec.fused_attention else ["scores"]) > SAFE_PEAK
-    return tuple(rung for rung in spec.ladder if rung.guarded or rung.dtype != "float16" or not overflows)
+    if precision == FP32.name:
+        return tuple(rung for rung in spec.ladder if not rung.is_narrow)
+    peak = peaks.within(spec.network).largest("in", "out", *() if spec.fused_attention else ["scores"])
+    return tuple(rung for rung in spec.ladder if rung.holds(peak))

@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.models.peaks import FP16_MAX, Peaks
-from cosyexport.profiles.spec import Rung
-
-# Speech that the cases did not cover may peak higher than they did.
-SAFE_PEAK = FP16_MAX / 4
+from cosyexport.models.peaks import Peaks
+from cosyexport.profiles.rungs import Rung
 
 
 def dtype_of(rung: Rung) -> torch.dtype:
     return getattr(torch, rung.dtype)
+
+
+def compute_dtype(rung: Rung) -> torch.dtype:
+    return getattr(torch, rung.compute)
 
 
 def frozen(tensor: Tensor, dtype: torch.dtype = torch.float32) -> nn.Parameter:
@@ -123,10 +124,10 @@ class Norm(nn.Module):
 
 
 def _scale(peak: float, rung: Rung) -> float:
-    """The power of two that brings `peak` well inside fp16's range. Scaling by it rounds nothing."""
-    if not rung.guarded or rung.dtype != "float16" or peak <= SAFE_PEAK:
+    """The power of two that brings `peak` well inside the rung's range. Scaling by it rounds nothing."""
+    if not rung.guarded or peak <= rung.safe_peak:
         return 1.0
-    return 4.0 * 2 ** math.ceil(math.log2(peak / SAFE_PEAK))
+    return 4.0 * 2 ** math.ceil(math.log2(peak / rung.safe_peak))
 
 
 def additive_mask(allowed: Tensor, rung: Rung) -> Tensor:
@@ -135,7 +136,7 @@ def additive_mask(allowed: Tensor, rung: Rung) -> Tensor:
     It must keep its query axis. TensorRT-RTX gives this form float32 scores inside one fused kernel, while
     a boolean mask, a mask of keys alone and no mask at all each get a kernel that overflows.
     """
-    dtype = torch.float32 if rung.guarded else dtype_of(rung)
+    dtype = compute_dtype(rung)
     return torch.where(allowed, torch.zeros((), dtype=dtype), torch.full((), -math.inf, dtype=dtype))[:, None]
 
 
@@ -146,7 +147,7 @@ def prefix_mask(visible: Tensor, rung: Rung) -> Tensor:
     reads host memory on each call, and so cannot be replayed in a CUDA graph.
     """
     keys = torch.arange(visible.shape[1], dtype=torch.int32)
-    if rung.guarded or rung.dtype != "float16":
+    if compute_dtype(rung) != torch.half:
         return additive_mask(keys < visible[..., None], rung)
     return (keys_beyond(visible, keys) * 1e6).half()[:, None]  # 0, or -inf
 

@@ -10,7 +10,8 @@ from cosyexport.exporters.onnx.layers import Dense, additive_mask, dtype_of, fro
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.talker import Talker, TalkerBlock, rotary_angles
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -14,7 +14,7 @@ from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, taps
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.unet import Level, NormedConv, Resnet, UNet, UNetBlock
-from cosyexport.profiles.spec import FP32, FP32_SPLIT, Rung
+from cosyexport.profiles.rungs import FP32, FP32_SPLIT, Rung
 
 
 def _for_convolutions(rung: Rung) -> Rung:

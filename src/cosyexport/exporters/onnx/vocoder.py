@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cosyexport.checkpoint.config.dims import VocoderDims
-from cosyexport.exporters.onnx.layers import Convolution, dtype_of, frozen, within_lengths
+from cosyexport.exporters.onnx.layers import Convolution, compute_dtype, frozen, within_lengths
 from cosyexport.models.hift import MAX_MAGNITUDE, Decoder, Snake
 from cosyexport.models.layers import PaddedConv
-from cosyexport.profiles.spec import FP32, FP32_SPLIT, Rung
+from cosyexport.profiles.rungs import FP32, FP32_SPLIT, Rung
 
 
 def as_plain(conv: nn.Module) -> tuple[Tensor, tuple[int, int], int, int]:
@@ -48,7 +48,7 @@ def _cut(x: Tensor, present: Tensor | None) -> Tensor:
 class _SnakeConv(nn.Module):
     def __init__(self, snake: Snake, conv: PaddedConv, rung: Rung) -> None:
         super().__init__()
-        dtype = torch.float32 if rung.guarded else dtype_of(rung)
+        dtype = compute_dtype(rung)
         self.alpha, self.inverse = frozen(snake.alpha[:, None], dtype), frozen(1 / (snake.alpha[:, None] + 1e-9), dtype)
         self.conv = _conv(conv, rung)
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from cosyexport.engines.runner import tensor_dtype
 from cosyexport.exporters.onnx.repeated import Stencil, expand_stamps, stamp_blocks
-from cosyexport.profiles.spec import Axis, GraphSpec, Rung, Sizes
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import Axis, GraphSpec, Sizes
 
 OPSET = 18  # TensorRT 10.13, which the original pins, has none of the later operators
 IR_VERSION = 10

@@ -11,16 +11,13 @@ from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.models.joint_vocab import JointVocab, metadata_name
+from cosyexport.profiles.rungs import FP16, RUNG_OF_DTYPE
 from cosyexport.validators.cases.talker_run import TalkerCase
 from cosyexport.validators.checks import Check, Subject, Tolerance, relative_error
 from cosyexport.validators.compare.plain_qwen import read_json
 
-PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-TOLERANCES = {
-    "fp32": Tolerance("float32 logits", 1e-4),
-    "bf16": Tolerance("bf16 logits", 3e-2),
-    "fp16": Tolerance("fp16 logits", 5e-3),
-}
+PRECISIONS = {dtype: rung.name for dtype, rung in RUNG_OF_DTYPE.items()}
+TOLERANCES = {rung.name: Tolerance(f"{rung.limits.label} logits", rung.limits.usual) for rung in RUNG_OF_DTYPE.values()}
 LEAK_TOLERANCE = Tolerance("chance of a text token", 1e-6)
 
 Forward = Callable[[Tensor, Tensor], Tensor]  # ids (n,) and steps (k,) to logits (k, rows)
@@ -41,7 +38,7 @@ def renumber(ids: Tensor, vocab: JointVocab) -> Tensor | None:
 def judge_logits(subject: Subject, case: TalkerCase, logits: Tensor) -> Check:
     error = relative_error(logits, case.logits)
     check = subject.judge(case.name, "logits", error, TOLERANCES[subject.precision], len(case.ids))
-    if check.status == "fail" and subject.precision == "fp16":
+    if check.status == "fail" and subject.precision == FP16.name:
         return replace(check, reason="this talker may overflow in float16: export with --talker-dtype bfloat16")
     return check
 

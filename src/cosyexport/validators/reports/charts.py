@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from cosyexport.models.peaks import FP16_MAX, Peaks
+from cosyexport.models.peaks import Peaks
+from cosyexport.profiles.rungs import FP16_MAX
 from cosyexport.validators.checks import Check
 
 SMALLEST_ERROR = 1e-8  # an exact result is drawn here

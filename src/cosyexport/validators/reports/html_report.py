@@ -12,8 +12,8 @@ from markupsafe import Markup
 
 from cosyexport.bundle.manifest import Manifest
 from cosyexport.checkpoint.config.dims import MelDims
-from cosyexport.exporters.onnx.layers import SAFE_PEAK
-from cosyexport.models.peaks import FP16_MAX, Peaks
+from cosyexport.models.peaks import Peaks
+from cosyexport.profiles.rungs import FP16, FP16_MAX
 from cosyexport.validators.cases.store import Sample
 from cosyexport.validators.reports import charts, media
 from cosyexport.validators.reports.report import REPLAY, Report, describe, printable, reasons, summarize
@@ -54,7 +54,12 @@ def _template() -> jinja2.Template:
         autoescape=True, finalize=_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals.update(
-        describe=describe, media=media, peak_scale=PEAK_SCALE, FP16_MAX=FP16_MAX, SAFE_PEAK=SAFE_PEAK, REPLAY=REPLAY
+        describe=describe,
+        media=media,
+        peak_scale=PEAK_SCALE,
+        FP16_MAX=FP16_MAX,
+        SAFE_PEAK=FP16.safe_peak,
+        REPLAY=REPLAY,
     )
     return environment.from_string((files("cosyexport") / "data" / "parity.html.jinja").read_text(encoding="utf-8"))
 

@@ -20,7 +20,8 @@ from cosyexport.engines.kernels.talker.products import (
     project_qkv,
 )
 from cosyexport.engines.runner import bind
-from cosyexport.profiles.spec import FP16_GUARDED, GraphSpec
+from cosyexport.profiles.rungs import FP16_GUARDED
+from cosyexport.profiles.spec import GraphSpec
 
 BLOCK_PRODUCTS = "qkv", "o", "gate_up", "down"
 OVERLAP_CAPABILITY = (9, 0)

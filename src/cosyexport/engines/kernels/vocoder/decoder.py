@@ -15,7 +15,8 @@ from cosyexport.engines.kernels.vocoder.convolution import activate, convolve
 from cosyexport.engines.kernels.vocoder.fourier import analyse, synthesise
 from cosyexport.engines.kernels.vocoder.weights import CHANNEL_TILE, Block, Conv, Stage, VocoderWeights
 from cosyexport.engines.runner import bind
-from cosyexport.profiles.spec import FP16_GUARDED, GraphSpec
+from cosyexport.profiles.rungs import FP16_GUARDED
+from cosyexport.profiles.spec import GraphSpec
 
 FRAMES_AT_ONCE = 512  # more rows than that are hardly faster together, and each frame takes 0.3 MB
 # Of one program. On an H200, larger tiles were slower at every size: many small programs hide each other's loads.

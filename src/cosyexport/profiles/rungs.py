@@ -1,0 +1,88 @@
+"""The forms in which a graph is exported. Each rung owns its types, its safe range, its tolerances and its cards."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Float = Literal["float16", "bfloat16", "float32"]
+Capability = tuple[int, int]  # a card's CUDA compute capability
+
+FP16_MAX = 65504.0
+TURING: Capability = (7, 5)
+AMPERE: Capability = (8, 0)
+
+
+@dataclass(frozen=True)
+class ErrorLimits:
+    """The largest relative L2 error from the float32 reference that passes. None means the usual limit."""
+
+    label: str  # reports name a tolerance by it
+    usual: float
+    waveform: float  # audio made from a mel, whose phase drifts
+    audio: float | None = None  # audio for a given source
+    hot: float | None = None  # of a network whose activations pass fp16's range
+    deep: float | None = None  # of a network as deep as the released ones
+    tf32: float | None = None  # on an engine that rounds float32 products to TF32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    """One form of a graph. A ladder lists them from fast to safe."""
+
+    name: str
+    dtype: Float  # of the stored weights, the products' operands and the KV cache
+    compute: Float  # of all that lies between the products, attention scores included
+    safe_peak: float  # the largest activation to trust `dtype` with
+    limits: ErrorLimits
+    oldest_card: Capability
+    # Each product is made of parts that TF32 cannot round, for engines that use it whatever their flags say.
+    split: bool = False
+
+    @property
+    def guarded(self) -> bool:
+        """Whether only its products are narrow. One whose operands pass `safe_peak` is scaled by a power of two."""
+        return self.compute != self.dtype
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype != "float32"
+
+    def holds(self, peak: float) -> bool:
+        """Whether it can run a network whose activations reach `peak`."""
+        return self.guarded or peak <= self.safe_peak
+
+    def runs_on(self, card: Capability) -> bool:
+        return card >= self.oldest_card
+
+
+FP16 = Rung(
+    name="fp16",
+    dtype="float16",
+    compute="float16",
+    safe_peak=FP16_MAX / 4,  # speech that the cases did not cover may peak higher than they did
+    limits=ErrorLimits("fp16", usual=5e-3, waveform=3e-2, audio=1e-2, hot=1e-2, deep=1e-2),
+    oldest_card=TURING,
+)
+FP16_GUARDED = replace(FP16, name="fp16-guarded", compute="float32")
+BF16 = Rung(
+    name="bf16",
+    dtype="bfloat16",
+    compute="float32",
+    safe_peak=math.inf,
+    limits=ErrorLimits("bf16", usual=3e-2, waveform=3e-2),
+    oldest_card=AMPERE,
+)
+FP32 = Rung(
+    name="fp32",
+    dtype="float32",
+    compute="float32",
+    safe_peak=math.inf,
+    limits=ErrorLimits("float32", usual=1e-4, waveform=1e-2, audio=1e-4, hot=1e-3, tf32=2e-3),
+    oldest_card=TURING,
+)
+FP32_SPLIT = replace(FP32, name="fp32-split", split=True)
+
+# For artifacts that have a type and no ladder, such as the talker folders.
+RUNG_OF_DTYPE: dict[str, Rung] = {rung.dtype: rung for rung in (BF16, FP16, FP32)}
