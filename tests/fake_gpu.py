@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cosyexport.engines.backends import CPU, Backend
+from cosyexport.engines.backend import CPU, Backend
 from cosyexport.engines.onnx_runtime import OnnxRunner
 from cosyexport.engines.runner import EngineError
 
@@ -20,18 +20,26 @@ class FakeGpu(Backend):
     built: list = field(default_factory=list)
     opened: list = field(default_factory=list)
 
-    builds_plans = True
-    name = "tensorrt"
+    name = choice = "tensorrt"
+    varies_by_shape = rows_are_alike = runs_on_torch_streams = True
+    rounds_to_tf32 = specializes = False
     device_name = property(lambda self: self.gpu)
     library = property(lambda self: f"FakeRT {self.version}")
 
-    def build(self, spec, graph, plan):
+    def offers(self, rung):
+        return True
+
+    def polygraphy_command(self, file, profile):
+        return f"polygraphy run {file} --trt"
+
+    def build(self, spec, graph, plan, timings=None):
         if plan.stem in self.unbuildable:
             raise EngineError(f"FakeRT could not build {graph.name}")
         self.built.append(plan.stem)
         plan.write_text(json.dumps({"graph": graph.name, "key": self.key, "build": len(self.built)}))
+        return plan
 
-    def open(self, spec, rung, file, kernels=None):
+    def open(self, spec, rung, file, options=None):
         plan = json.loads(file.read_text())
         assert plan["key"] == self.key, "a foreign plan was run"
         self.opened.append(file.stem)

@@ -24,7 +24,6 @@ from cosyexport.errors import CosyExportError
 from cosyexport.progress import log, show_progress
 
 MIN_CORES = 4  # with fewer, starting the processes costs more than it gains
-MEMORY_GB = 14.0
 MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
@@ -54,11 +53,8 @@ def _workers() -> int:
 
 
 def _memory_budget() -> float:
-    """In GB. Less on a machine that has less."""
-    try:
-        return min(MEMORY_GB, MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9)
-    except (AttributeError, ValueError, OSError):
-        return MEMORY_GB
+    """In GB."""
+    return MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
 
 
 def run_jobs(jobs: Sequence[Job]) -> list[Any]:

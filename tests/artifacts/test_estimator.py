@@ -14,8 +14,8 @@ from cosyexport.artifacts.contents import Contents, Options
 from cosyexport.artifacts.estimator import estimator_notes, settle_estimator, warn_of_stock_estimator
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.commands.export import Export, export_bundle
-from cosyexport.engines.backends import CPU, Backend
-from cosyexport.engines.onnx_runtime import OnnxRunner
+from cosyexport.engines.backends import CPU
+from cosyexport.engines.onnx_runtime import OnnxRunner, OnnxRuntime
 from cosyexport.engines.tensorrt import build as trt_build
 from cosyexport.exporters import estimator as exporter
 from cosyexport.models.peaks import Peaks
@@ -170,13 +170,13 @@ class FaultyEngine(OnnxRunner):
         return {OUTPUT: into[OUTPUT].copy_(output * (1.1 if self.rung.name in self.spoils_over_x else 1))}
 
 
-class Engines(Backend):
-    builds_plans, name, rounds_to_tf32 = True, "tensorrt", True
+class Engines(OnnxRuntime):
+    runs_on_torch_streams, name, rounds_to_tf32 = True, "tensorrt", True
 
-    def build(self, spec, graph, plan):
-        shutil.copyfile(graph, plan)
+    def build(self, spec, graph, plan, timings=None):
+        return shutil.copyfile(graph, plan)
 
-    def open(self, spec, rung, file, kernels=None):
+    def open(self, spec, rung, file, options=None):
         return FaultyEngine(spec, rung, file, self.device)
 
 
@@ -199,7 +199,7 @@ def test_a_file_steps_down_until_every_back_end_passes(short_cases, monkeypatch,
     monkeypatch.setattr(FaultyEngine, "spoils_over_x", spoiled)
     record = file.path.removesuffix("onnx") + "json"  # start at the spoiled rung, to spare a trace
     short_cases.bundle.write_json(record, short_cases.bundle.read_json(record) | {"rung": spoiled[0]})
-    checks = settle_estimator(short_cases, file, [Engines(CPU), Backend(CPU)])
+    checks = settle_estimator(short_cases, file, [Engines(CPU), OnnxRuntime(CPU)])
     assert {(c.backend, c.case.endswith("over x"), c.precision, c.status) for c in checks} == {
         ("tensorrt", False, rung, "pass"),
         ("tensorrt", True, rung, "pass"),
@@ -222,7 +222,7 @@ def test_a_changed_file_fails_and_is_not_written_again(short_cases):
     with short_cases.bundle.adding() as scratch:
         (scratch / "estimator").mkdir()
         shutil.copyfile(short_cases.bundle.path(replace(PLAIN_FP16, streaming=True).path), scratch / PLAIN_FP16.path)
-    checks = settle_estimator(short_cases, PLAIN_FP16, [Backend(CPU)])
+    checks = settle_estimator(short_cases, PLAIN_FP16, [OnnxRuntime(CPU)])
     assert {check.precision for check in checks if check.status == "fail"} == {"fp16"}
 
 

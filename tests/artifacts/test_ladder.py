@@ -131,7 +131,7 @@ def test_generic_kernels_are_tried_before_the_next_rung(contents):
     class Specializing(FakeGpu):
         specializes = True
 
-        def open(self, spec, rung, file, kernels=None):
+        def open(self, spec, rung, file, options=None):
             return (Overflowing if spec.specialized else OnnxRunner)(spec, rung, contents.graph(spec, rung), CPU)
 
     record = settle_graph(contents, gpu := Specializing(), "talker")

@@ -18,12 +18,12 @@ from cosyexport.bundle.store import Bundle
 from cosyexport.commands import pull as pulling
 from cosyexport.commands import verify
 from cosyexport.engines.backends import CPU as CPU_DEVICE
-from cosyexport.engines.backends import Backend
+from cosyexport.engines.onnx_runtime import OnnxRuntime
 
 REPO = "org/voice"
 CPU = "--device", "cpu"
 SAY = "Hello from far away.", "--seed", 4, "--max-tokens", 20, *CPU
-KEY = Backend(CPU_DEVICE).key
+KEY = OnnxRuntime(CPU_DEVICE).key
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_pull_verifies_what_has_no_verdict_here_and_refuses_what_has_failed(hub,
 
 def test_a_pull_on_a_gpu_brings_the_cpus_verdicts_too(hub, monkeypatch):
     """`verify` reads them, and must work once the network has gone."""
-    monkeypatch.setattr(verify, "available_backends", lambda *_: [FakeGpu(), Backend(CPU_DEVICE)])
+    monkeypatch.setattr(verify, "available_backends", lambda *_: [FakeGpu(), OnnxRuntime(CPU_DEVICE)])
     monkeypatch.setattr(pulling, "ready_verdicts", lambda *_: Verdicts({}))
     run("pull", REPO)
     assert f"engines/{KEY}/flow.json" in hub.downloads()

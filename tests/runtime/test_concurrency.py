@@ -13,7 +13,7 @@ import torch
 from voices import TEXT, error, exactly, flow_voice
 
 from cosyexport import BusyError, CosyExportError, Synthesizer, Voice
-from cosyexport.engines.backends import Backend
+from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.runtime.acoustic.flow import FlowStream
 from cosyexport.runtime.acoustic.scheduler import Render
 from cosyexport.runtime.acoustic.windows import Window
@@ -98,7 +98,7 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
     def differ_by_row(inputs, outputs):
         outputs["logits"][1:].neg_()
 
-    monkeypatch.setattr(Backend, "rows_are_alike", False)
+    monkeypatch.setattr(OnnxRuntime, "rows_are_alike", False)
     with Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", batch_invariant=True) as tts:
         spy_on(tts, monkeypatch, "talker", change=differ_by_row)
         voice, worker = flow_voice(golden, 0), tts._pipeline.talker_worker

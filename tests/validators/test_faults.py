@@ -12,7 +12,8 @@ from cosyexport.artifacts.utterances import BUILT_IN, make_scenes
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.checkpoint.standin import config as standin_config
 from cosyexport.checkpoint.standin.write import write_standin
-from cosyexport.engines.backends import CPU, Backend
+from cosyexport.engines.backends import CPU
+from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.exporters.onnx import dit, flow
 from cosyexport.exporters.onnx.graphs import MODULES, export_graph, usable_rungs
@@ -92,7 +93,7 @@ def without_chunks(visible, rung, mask=flow.prefix_mask):
 def test_a_wrong_flow_is_caught_and_named(plain, monkeypatch, tmp_path, fault, case):
     monkeypatch.setattr(*fault)
     export_graph(plain.reference, plain.specs["flow"], FP16, plain.cases.peaks, tmp_path / "flow.onnx")
-    report = plain.check(Backend(CPU).open(plain.specs["flow"], FP16, tmp_path / "flow.onnx"))
+    report = plain.check(OnnxRuntime(CPU).open(plain.specs["flow"], FP16, tmp_path / "flow.onnx"))
     assert case in {check.case for check in report.failures}
     assert any(line.startswith("flow ") and "FAIL" in line for line in table(report).splitlines())
 

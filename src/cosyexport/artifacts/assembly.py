@@ -8,8 +8,6 @@ from functools import partial
 from cosyexport.artifacts.contents import Contents
 from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.engines.runner import Runner
-from cosyexport.engines.scratch import Scratch
-from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.models.as_graphs import FUNCTIONS
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.spec import GraphSpec
@@ -37,10 +35,6 @@ def bundle_pipeline(
     sampler: Sampler = sample,
     rows_are_alike: bool = True,
 ) -> Pipeline:
-    shared = Scratch()  # all but the talker take turns on one stream
-    for name, runner in runners.items():
-        if isinstance(runner, TrtRunner):
-            runner.replayed, runner.scratch = True, runner.scratch if name == "talker" else shared
     if remote is not None:
         return Pipeline(contents.dims, runners, remote, batch_invariant)
     embeddings = contents.embeddings(runners["talker"].device)

@@ -88,7 +88,7 @@ def settle_estimator(contents: Contents, file: EstimatorFile, backends: Sequence
         untouched = record["sha256"] == contents.bundle.sha256(file.path)
         if not (failures and untouched and _step_down(contents, file, rung, failures, backends)):
             break
-    if not any(backend.builds_plans for backend in backends):
+    if not any(backend.name == "tensorrt" for backend in backends):
         reason = why_no_tensorrt() or "Left out by --backend or --device."
         checks.append(Subject(file.label, "tensorrt", rung.name).not_run("all", reason))
     return checks
@@ -121,13 +121,11 @@ def _check(contents: Contents, file: EstimatorFile, rung: Rung, backend: Backend
         try:
             with disk_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="cosyexport-") as folder:
                 plan = Path(folder, "estimator.plan")
-                if backend.builds_plans:
-                    backend.build(spec, graph, plan)
-                runner = backend.open(spec, rung, plan if backend.builds_plans else graph)
+                runner = backend.open(spec, rung, backend.build(spec, graph, plan))
         except EngineError as error:
             return [subject.failed("load", str(error))]
         tf32 = backend.rounds_to_tf32
-        return check_estimator(runner, file, subject, contents.cases, tf32=tf32, over_x=backend.builds_plans)
+        return check_estimator(runner, file, subject, contents.cases, tf32=tf32, over_x=backend.runs_on_torch_streams)
 
 
 def estimator_notes(contents: Contents) -> list[str]:

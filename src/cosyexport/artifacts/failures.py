@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
@@ -11,9 +10,7 @@ from torch import Tensor
 from cosyexport.artifacts.contents import graph_file, weights_file
 from cosyexport.artifacts.graph import Record, Slot
 from cosyexport.bundle.store import Bundle
-from cosyexport.engines.backends import CPU
 from cosyexport.engines.runner import Runner
-from cosyexport.engines.tensorrt.build import RTX_SWITCH, is_rtx
 from cosyexport.progress import log
 from cosyexport.validators.cases.trials import Trial
 from cosyexport.validators.checks import Check, Tolerance
@@ -42,12 +39,9 @@ def save_failure(
 
 def _running(slot: Slot, record: Record, profile: int) -> str:
     """The very plan that failed, where there is one: another build may choose other kernels."""
-    if not slot.backend.builds_plans:
-        graph = graph_file(slot.spec, slot.spec.rung(record.rung))
-        return f"polygraphy run {graph} --onnxrt --providers {'cpu' if slot.backend.device == CPU else 'cuda'}"
-    plan = shlex.quote(f"engines/{slot.backend.key}/{record.plan}")
-    command = f"polygraphy run {plan} --model-type engine --trt --optimization-profile {profile}"
-    return f"{RTX_SWITCH}=1 {command}" if is_rtx() else command
+    graph = graph_file(slot.spec, slot.spec.rung(record.rung))
+    file = f"engines/{slot.backend.key}/{record.plan}" if record.plan else graph
+    return slot.backend.polygraphy_command(file, profile)
 
 
 def remove_stale_failures(bundle: Bundle, checks: Iterable[Check]) -> None:

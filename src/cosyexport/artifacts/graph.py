@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from cosyexport.artifacts.contents import EMBEDDINGS, Contents, graph_file
-from cosyexport.engines.backends import Backend
+from cosyexport.engines.backend import PLAIN, Backend, BackendRunner, RunOptions
 from cosyexport.engines.runner import Runner
+from cosyexport.engines.scratch import Scratch
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.onnx.graphs import export_graph, usable_rungs
 from cosyexport.files import sha256_of
@@ -72,7 +74,10 @@ class Slot:
     def ladder(self) -> list[Rung]:
         """Split products help only an engine that rounds to TF32."""
         first, *others = ladder_of(self.contents, self.spec)
-        return [first, *(rung for rung in others if self.backend.rounds_to_tf32 or not rung.split)]
+        return [
+            first,
+            *(rung for rung in others if self.backend.offers(rung) and (self.backend.rounds_to_tf32 or not rung.split)),
+        ]
 
     def recorded(self) -> Record | None:
         """The record, if it is of this device and library and of a rung that this graph has."""
@@ -89,9 +94,7 @@ class Slot:
         if (record.graph_sha256, record.profile_sha256) != (fresh.graph_sha256, fresh.profile_sha256):
             return None
         plan = f"{self._folder}/{record.plan}"
-        if self.backend.builds_plans and not (
-            self._bundle.has(plan) and self._bundle.sha256(plan) == record.plan_sha256
-        ):
+        if record.plan and not (self._bundle.has(plan) and self._bundle.sha256(plan) == record.plan_sha256):
             return None
         return record
 
@@ -113,26 +116,24 @@ class Slot:
         ]
         with self._bundle.adding() as scratch:
             (scratch / self._folder).mkdir(parents=True)
-            if self.backend.builds_plans:
-                plan = scratch / self._folder / f"{self.spec.name}.{rung.name}.plan"
-                with step(f"Building the {self.spec.name} engine in {rung.name}"):
-                    self.backend.build(self.spec, self.contents.graph(self.spec, rung), plan)
+            plan = scratch / self._folder / f"{self.spec.name}.{rung.name}.plan"
+            if self.backend.build(self.spec, self.contents.graph(self.spec, rung), plan) == plan:
                 record = replace(record, plan=plan.name, plan_sha256=sha256_of(plan))
             _write(scratch / self.record_file, record)
         if outdated := set(outdated) - {self.record_file, f"{self._folder}/{record.plan}"}:  # type: ignore[assignment]
             self._bundle.remove(outdated)
         return record
 
-    def open(self, record: Record) -> Runner:
+    def open(self, record: Record, options: RunOptions = PLAIN) -> BackendRunner:
         rung = self.spec.rung(record.rung)
-        if not self.backend.builds_plans:
+        if record.plan is None:
             return self.backend.open(self.spec, rung, self.contents.graph(self.spec, rung))
         plan = self._bundle.path(name := f"{self._folder}/{record.plan}")
         if self._bundle.sha256(name) != record.plan_sha256:
             raise CosyExportError(f"{plan} was built anew by another process in the meantime. Try again.")
         kernels = self._bundle.path(self._kernels(record)) if self._bundle.has(self._kernels(record)) else None
         spec = replace(self.spec, specialized=self.spec.specialized and not record.generic_kernels)
-        return self.backend.open(spec, rung, plan, kernels)
+        return self.backend.open(spec, rung, plan, replace(options, kernel_cache=kernels))
 
     def judge(self, record: Record, checks: list[Check], kernels: bytes | None = None) -> Record:
         passed = bool(checks) and all(check.status == "pass" for check in checks)
@@ -154,7 +155,7 @@ class Slot:
 
     def _plan_is_whole(self, record: Record) -> bool:
         plan = f"{self._folder}/{record.plan}"
-        return record.plan is None or self._bundle.is_deferred(plan) or self._bundle.is_intact(plan)
+        return bool(record.plan) and (self._bundle.is_deferred(plan) or self._bundle.is_intact(plan))
 
     def _kernels(self, record: Record) -> str:
         return f"{self._folder}/{record.graph}.{record.rung}.kernels"
@@ -166,3 +167,11 @@ class Slot:
 def _write(path: Path, record: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record.to_json(), indent=1) + "\n", encoding="utf-8")
+
+
+def open_graphs(contents: Contents, backend: Backend, records: Mapping[str, Record]) -> dict[str, Runner]:
+    shared = Scratch()  # all but the talker take turns on one stream
+    return {
+        name: Slot(contents, backend, name).open(record, RunOptions(None, None if name == "talker" else shared, True))
+        for name, record in records.items()
+    }

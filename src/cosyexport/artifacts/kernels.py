@@ -15,11 +15,10 @@ from torch import Tensor
 
 from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import Contents, weights_file
-from cosyexport.artifacts.graph import Record, Slot, read_record
+from cosyexport.artifacts.graph import Record, open_graphs, read_record
 from cosyexport.artifacts.ladder import Verdicts, own_stream
 from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import Runner
-from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.exporters.kernel_weights.vocoder import pack_vocoder
@@ -49,8 +48,6 @@ class FusedTalker:
         self.spec, self.device, self.capturable = prefill.spec, prefill.device, prefill.capturable
         weights = pack_talker(contents.reference().talker, contents.cases.peaks.within("talker"))
         self._prefill, self._decode = prefill, FusedDecoder(self.spec, contents.dims.talker, weights, self.device)
-        if isinstance(prefill, TrtRunner):
-            prefill.replayed = True
         self.rung = self._decode.rung
         self.sampler: Sampler = sample
 
@@ -70,7 +67,7 @@ def fused_name(graph: str) -> str:
 
 
 def why_not_fused(contents: Contents, backend: Backend, engine: Record) -> str | None:
-    if not backend.builds_plans or not engine.passed:
+    if not backend.runs_on_torch_streams or not engine.passed:
         return "They need a TensorRT engine beside them."
     if contents.specs[engine.graph].rung(engine.rung).dtype != "float16":
         return f"They are fp16, and the {engine.graph} is {engine.rung}."
@@ -127,7 +124,7 @@ def _judge(contents: Contents, backend: Backend, records: Mapping[str, Record], 
     subject = Subject(wanted.graph, BACKEND, wanted.rung)
     try:
         with step(f"Verifying the {graph}'s fused kernels on {backend.device_name}"), own_stream(backend.device):
-            runners = {name: Slot(contents, backend, name).open(records[name]) for name in contents.specs}
+            runners = open_graphs(contents, backend, {name: records[name] for name in contents.specs})
             checks = (_check_talker if graph == "talker" else _check_vocoder)(contents, runners, subject)
     except CosyExportError:
         raise  # a fault of the machine, the bundle or an engine says nothing of the kernels

@@ -15,10 +15,9 @@ import torch
 from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.failures import save_failure
-from cosyexport.artifacts.graph import Record, Slot, read_record
+from cosyexport.artifacts.graph import Record, Slot, open_graphs, read_record
 from cosyexport.engines.backends import CPU, Backend
 from cosyexport.engines.runner import EngineError, memory_errors
-from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import ParityError
 from cosyexport.jobs import Job, run_jobs
 from cosyexport.profiles.rungs import Rung
@@ -128,7 +127,7 @@ def _verify(slot: Slot, record: Record, is_last: bool) -> Record:
         limit = graph_tolerance(runner, contents.cases, backend.rounds_to_tf32)
         save = partial(save_failure, slot, record, runner, limit) if is_last else None
         checks = check_graph(runner, Subject(record.graph, backend.name, record.rung), trials, limit, save)
-    return slot.judge(record, checks, runner.compiled_kernels() if isinstance(runner, TrtRunner) else None)
+    return slot.judge(record, checks, runner.compiled_kernels())
 
 
 @contextmanager
@@ -149,7 +148,7 @@ def settle_pipeline(contents: Contents, backend: Backend, records: Mapping[str, 
     while all(record.passed for record in records.values()):
         contents.reload()
         with step(f"Verifying the whole pipeline with {backend}"), own_stream(backend.device):
-            runners = {name: Slot(contents, backend, name).open(record) for name, record in records.items()}
+            runners = open_graphs(contents, backend, records)
             with closing(bundle_pipeline(contents, runners)) as engine:
                 outcome = check_pipeline(engine, runners, contents.cases, backend.name, backend.rounds_to_tf32)
         del engine, runners

@@ -11,7 +11,7 @@ import torch
 
 from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import Slot
+from cosyexport.artifacts.graph import open_graphs
 from cosyexport.artifacts.kernels import WEIGHTS, FusedTalker, fused_name, fused_passes, fused_vocoder
 from cosyexport.artifacts.ladder import ready_verdicts
 from cosyexport.bundle.hub.pull import pull_bundle
@@ -68,7 +68,7 @@ def load_runtime(
     # A remote talker's server may hold the memory that the local one would take during a check.
     fused = [name for name in offered if fused_passes(contents, chosen, verdicts.records, name, remote is None)]
     runners = {"vocoder": fused_vocoder(contents, chosen.device)} if "vocoder" in fused else {}
-    runners |= {name: Slot(contents, chosen, name).open(records[name]) for name in records if name not in runners}
+    runners |= open_graphs(contents, chosen, {name: records[name] for name in records if name not in runners})
     sampler: Sampler = sample
     if "talker" in fused:
         runners["talker"] = talker = FusedTalker(contents, runners["talker"])
@@ -77,8 +77,7 @@ def load_runtime(
     precisions |= {fused_name(name): runners[name].rung.name for name in fused}
     pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike)
     log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
-    library = "tensorrt" if chosen.builds_plans else "onnxruntime"
-    return Runtime(pipeline, frontend, library, str(chosen.device), precisions)
+    return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions)
 
 
 def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys: Collection[str] = ()) -> Contents:

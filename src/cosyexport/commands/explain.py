@@ -12,7 +12,7 @@ import numpy as np
 
 from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import Record, Slot, ladder_of
+from cosyexport.artifacts.graph import Record, Slot, ladder_of, open_graphs
 from cosyexport.artifacts.ladder import own_stream
 from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import EngineError, Runner
@@ -37,7 +37,7 @@ def audio_despite_failure(contents: Contents, backend: Backend, records: Mapping
         return None
     contents.reload()
     with suppress(EngineError), own_stream(backend.device):
-        runners = {record.graph: Slot(contents, backend, record.graph).open(record) for record in graphs}
+        runners = open_graphs(contents, backend, {record.graph: record for record in graphs})
         with closing(bundle_pipeline(contents, runners)) as engine:
             tf32 = backend.rounds_to_tf32
             return check_pipeline(engine, runners, contents.cases, backend.name, tf32, ["spectrum"]).audio
@@ -110,7 +110,4 @@ def _find(slot: Slot, record: Record, rung: Rung, folder: Path) -> Finding:
 
 
 def _open(backend: Backend, rung: Rung, graph: Path, plan: Path, spec: GraphSpec) -> Runner:
-    if not backend.builds_plans:
-        return backend.open(spec, rung, graph)
-    backend.build(spec, graph, plan)
-    return backend.open(spec, rung, plan)
+    return backend.open(spec, rung, backend.build(spec, graph, plan))

@@ -50,9 +50,7 @@ class Target:
 def build_bundle(contents: Contents, target: Target) -> None:
     """Build the plans that are missing or stale."""
     backend = target.backends()[0]
-    if not backend.builds_plans:
-        log.info("%s runs the graphs as they are: there is nothing to build for it.", backend)
-    elif "runtime" in contents.options.parts:
+    if "runtime" in contents.options.parts:
         with contents.settling():
             run_jobs(graph_jobs(contents, backend, list(contents.specs), verify=False))
         contents.reload()
@@ -79,7 +77,7 @@ def _verify(contents: Contents, target: Target) -> Report:
     names = list(contents.specs) if "runtime" in contents.options.parts else []
     graphs = [(backend, graph_jobs(contents, backend, names, verify=True)) for backend in backends if names]
     wholes = [_pipeline_job(contents, *settling) for settling in graphs]
-    fusing = _fused_jobs(contents, backends[0], wholes[0]) if names and backends[0].builds_plans else []
+    fusing = _fused_jobs(contents, backends[0], wholes[0]) if names and backends[0].runs_on_torch_streams else []
     parts = _part_jobs(contents, backends, report)
     # Small jobs would otherwise keep a large one waiting for memory.
     largest_first = sorted((job for _, some in graphs for job in some), key=lambda job: -job.gigabytes)
@@ -147,7 +145,7 @@ def _add_verdicts(report: Report, contents: Contents, backend: Backend, verdicts
 
 
 def _tensorrt_not_run(contents: Contents, target: Target, backends: list[Backend], names: list[str]) -> list[Check]:
-    if any(backend.builds_plans for backend in backends):
+    if any(backend.name == "tensorrt" for backend in backends):
         return []
     reason = why_no_tensorrt() or f"Left out by {'--device' if target.device == 'cpu' else '--backend'}."
     rungs = {name: ladder_of(contents, contents.specs[name])[0].name for name in names}

@@ -4,105 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import re
-from dataclasses import dataclass
-from pathlib import Path
 
-import onnxruntime
 import torch
 
 from cosyexport.engines import onnx_runtime
-from cosyexport.engines.onnx_runtime import OnnxRunner
-from cosyexport.engines.runner import Runner
+from cosyexport.engines.backend import CPU, Backend
+from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.engines.tensorrt import build as trt_build
-from cosyexport.engines.tensorrt.runner import TrtRunner
+from cosyexport.engines.tensorrt.backend import TensorRt
 from cosyexport.errors import CosyExportError
-from cosyexport.profiles.rungs import Rung
-from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import log
 
-CPU = torch.device("cpu")
 NAMES = "auto", "tensorrt", "onnxruntime"
-
-
-@dataclass(frozen=True)
-class Backend:
-    """ONNX Runtime, which runs a graph as it is."""
-
-    device: torch.device
-    builds_plans = False
-
-    @property
-    def name(self) -> str:
-        return "onnxruntime" if self.device == CPU else "onnxruntime-cuda"
-
-    @property
-    def library(self) -> str:
-        return f"ONNX Runtime {onnxruntime.__version__}"
-
-    @property
-    def device_name(self) -> str:
-        return "CPU" if self.device == CPU else torch.cuda.get_device_name(self.device)
-
-    @property
-    def rounds_to_tf32(self) -> bool:
-        return False
-
-    @property
-    def specializes(self) -> bool:
-        """Whether it can compile kernels for each shape as it meets it."""
-        return False
-
-    @property
-    def varies_by_shape(self) -> bool:
-        """On a GPU each shape may get other kernels, or none, so parity tries all that the runtime uses."""
-        return self.builds_plans or self.device != CPU
-
-    @property
-    def rows_are_alike(self) -> bool:
-        """Whether, at one shape, a row's result is the same bit for bit wherever it lies in the batch."""
-        return self.builds_plans or self.device == CPU
-
-    @property
-    def key(self) -> str:
-        """Its folder in a bundle's `engines/`. Plans and verdicts hold for one key alone."""
-        return re.sub(r"[^a-z0-9.]+", "-", f"{self.device_name} {self.library}".lower()).strip("-")
-
-    def build(self, spec: GraphSpec, graph: Path, plan: Path) -> None:
-        raise NotImplementedError
-
-    def open(self, spec: GraphSpec, rung: Rung, file: Path, kernels: Path | None = None) -> Runner:
-        """`file` is the plan where the back end builds one, and otherwise the graph."""
-        return OnnxRunner(spec, rung, file, self.device)
-
-    def __str__(self) -> str:
-        return f"{self.library} on {'the CPU' if self.device == CPU else self.device_name}"
-
-
-class TensorRt(Backend):
-    builds_plans = True
-
-    @property
-    def name(self) -> str:
-        return "tensorrt"
-
-    @property
-    def library(self) -> str:
-        return trt_build.library_name()
-
-    @property
-    def rounds_to_tf32(self) -> bool:
-        return trt_build.is_rtx()  # it ignores the builder's flag
-
-    @property
-    def specializes(self) -> bool:
-        return trt_build.is_rtx()
-
-    def build(self, spec: GraphSpec, graph: Path, plan: Path) -> None:
-        with torch.cuda.device(self.device):
-            trt_build.build_plan(spec, graph, plan)
-
-    def open(self, spec: GraphSpec, rung: Rung, file: Path, kernels: Path | None = None) -> Runner:
-        return TrtRunner(spec, rung, file, self.device, kernels)
 
 
 def has_driver() -> bool:
@@ -141,11 +54,11 @@ def available_backends(name: str = "auto", device: str | torch.device | None = N
     if gpu is not None and name != "onnxruntime" and not why_no_tensorrt():
         backends.append(TensorRt(gpu))
     if gpu is not None and name != "tensorrt" and onnx_runtime.has_cuda():
-        backends.append(Backend(gpu))
+        backends.append(OnnxRuntime(gpu))
     if name != "tensorrt" and (device is None or gpu is None):
         if not backends and device is None and has_driver():
             log.warning("Running on the CPU although there is a GPU. %s", why_no_gpu() or _NO_GPU_LIBRARY)
-        backends.append(Backend(CPU))
+        backends.append(OnnxRuntime(CPU))
     if not backends:
         raise CosyExportError(f"Nothing can run on {device}. {_NO_GPU_LIBRARY if gpu else 'TensorRT needs a GPU.'}")
     return backends

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -11,6 +13,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from cosyexport.engines.backend import CPU, PLAIN, Backend, RunOptions
 from cosyexport.engines.runner import bind, engine_failure
 from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.profiles.rungs import Rung
@@ -77,8 +80,13 @@ class OnnxRunner:
     capturable = False
 
     def __init__(self, spec: GraphSpec, rung: Rung, graph: Path, device: torch.device) -> None:
-        self.spec, self.rung, self.device = spec, rung, device
+        self.spec = spec
+        self.rung = rung
+        self.device = device
         self._session = open_session(graph, device)
+
+    def compiled_kernels(self) -> None:
+        return None
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sizes, ready, outputs = bind(self, inputs)
@@ -96,3 +104,36 @@ class OnnxRunner:
         except Exception as error:
             raise _failure(f"failed in the {self.spec.name} graph", error) from error
         return outputs
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Backend):
+    device: torch.device = CPU
+
+    choice = "onnxruntime"
+    library = f"ONNX Runtime {onnxruntime.__version__}"
+    rounds_to_tf32 = specializes = runs_on_torch_streams = False
+
+    @property
+    def name(self) -> str:
+        return "onnxruntime" if self.device == CPU else "onnxruntime-cuda"
+
+    @property
+    def varies_by_shape(self) -> bool:
+        return self.device != CPU
+
+    @property
+    def rows_are_alike(self) -> bool:
+        return self.device == CPU
+
+    def offers(self, rung: Rung) -> bool:
+        return True
+
+    def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
+        return graph
+
+    def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> OnnxRunner:
+        return OnnxRunner(spec, rung, file, self.device)
+
+    def polygraphy_command(self, file: str, profile: int) -> str:
+        return f"polygraphy run {shlex.quote(file)} --onnxrt --providers {self.device.type}"

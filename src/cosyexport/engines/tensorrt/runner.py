@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cosyexport.engines.backend import PLAIN, RunOptions
 from cosyexport.engines.runner import bind
 from cosyexport.engines.scratch import Scratch
 from cosyexport.engines.tensorrt.build import failure, is_rtx, logger, tensorrt
@@ -20,19 +21,18 @@ class TrtRunner:
     capturable = True
 
     def __init__(
-        self, spec: GraphSpec, rung: Rung, plan: Path, device: torch.device, kernel_cache: Path | None = None
+        self, spec: GraphSpec, rung: Rung, plan: Path, device: torch.device, options: RunOptions = PLAIN
     ) -> None:
-        """`kernel_cache` is what `compiled_kernels` gave on an earlier run of this plan."""
         self.spec, self.rung, self.device = spec, rung, device
-        self.scratch = Scratch()
-        self.replayed = False  # whether its calls will be recorded as CUDA graphs
+        self._scratch = options.scratch or Scratch()
+        self._captured = options.captured
         self._contexts: dict[Hashable, Any] = {}
         with torch.cuda.device(device):
             self._runtime = tensorrt().Runtime(logger())
             self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
             if self._engine is None:
                 raise failure(f"load {plan.name}")
-            self._config = self._rtx_config(kernel_cache) if is_rtx() else None
+            self._config = self._rtx_config(options.kernel_cache) if is_rtx() else None
 
     def __del__(self) -> None:
         """Free each of TensorRT's objects before what it was made from. Its bindings do not see to that for all."""
@@ -70,7 +70,7 @@ class TrtRunner:
                     raise failure(f"give {name} of the {self.spec.name} engine the shape {tuple(tensor.shape)}")
             for name, tensor in (ready | outputs).items():
                 context.set_tensor_address(name, tensor.data_ptr())
-            memory = self.scratch.reserve(context.update_device_memory_size_for_shapes(), self.device)
+            memory = self._scratch.reserve(context.update_device_memory_size_for_shapes(), self.device)
             context.set_device_memory(memory.data_ptr(), len(memory))
             if not context.execute_async_v3(stream):
                 raise failure(f"run the {self.spec.name} engine at {dict(sizes)}")
@@ -79,7 +79,7 @@ class TrtRunner:
     def _context(self, sizes: Sizes, stream: int) -> Any:
         """NVIDIA asks for a context of its own for each CUDA graph. RTX's are large, and replay alike without."""
         profile = self.spec.profile_index(sizes)
-        key = profile if self._config is not None or not self.replayed else tuple(sizes.items())
+        key = profile if self._config is not None or not self._captured else tuple(sizes.items())
         if key not in self._contexts:
             user_managed = tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
             context = self._engine.create_execution_context(self._config or user_managed)

@@ -1,0 +1,94 @@
+"""The one interface behind which a library builds and opens graphs on a device."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from cosyexport.engines.runner import Runner
+from cosyexport.engines.scratch import Scratch
+from cosyexport.profiles.spec import GraphSpec, Rung
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How a runner will be used. A back end ignores what it has no use for."""
+
+    kernel_cache: Path | None = None  # what `compiled_kernels` gave on an earlier run of this file
+    scratch: Scratch | None = None  # shared by runners that never run at the same time
+    captured: bool = False  # whether its calls will be captured as CUDA graphs
+
+
+PLAIN = RunOptions()
+
+
+class BackendRunner(Runner, Protocol):
+    def compiled_kernels(self) -> bytes | None:
+        """What it has compiled while running, if the next start can be spared that work."""
+
+
+class Backend(Protocol):
+    device: torch.device
+
+    @property
+    def name(self) -> str:
+        """As reports and `--require` call it."""
+
+    @property
+    def choice(self) -> str:
+        """The value of `--backend` that selects it."""
+
+    @property
+    def library(self) -> str:
+        """With its version."""
+
+    @property
+    def rounds_to_tf32(self) -> bool: ...
+
+    @property
+    def specializes(self) -> bool:
+        """Whether it can compile kernels for each shape as it meets it."""
+
+    @property
+    def varies_by_shape(self) -> bool:
+        """Whether each shape may get other kernels, or none, so that parity must try all that the runtime uses."""
+
+    @property
+    def rows_are_alike(self) -> bool:
+        """Whether, at one shape, a row's result is the same bit for bit wherever it lies in the batch."""
+
+    @property
+    def runs_on_torch_streams(self) -> bool:
+        """Whether its runners can write into the caller's tensors and share CUDA graphs with the fused kernels."""
+
+    def offers(self, rung: Rung) -> bool:
+        """Whether this library, on this device, has the rung's types."""
+
+    def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
+        """The file for `open`: `plan`, which it has written, or `graph` if it runs that as it is.
+
+        It may write what it measured beside the plan, as `<graph's name>.timings`, and gets that back as `timings`.
+        """
+
+    def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> BackendRunner: ...
+
+    def polygraphy_command(self, file: str, profile: int) -> str:
+        """The start of the shell command that runs what `build` returned, in one optimization profile."""
+
+    @property
+    def device_name(self) -> str:
+        return "CPU" if self.device == CPU else torch.cuda.get_device_name(self.device)
+
+    @property
+    def key(self) -> str:
+        """Its folder in a bundle's `engines/`. Plans and verdicts hold for one key alone."""
+        return re.sub(r"[^a-z0-9.]+", "-", f"{self.device_name} {self.library}".lower()).strip("-")
+
+    def __str__(self) -> str:
+        return f"{self.library} on {'the CPU' if self.device == CPU else self.device_name}"
