@@ -5,12 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cosyexport.errors import BusyError, CosyExportError, CutOffWarning
+from cosyexport.runtime.text.flush import FLUSH
 
 if TYPE_CHECKING:
     from cosyexport.runtime.voices.voice import Voice
     from cosyexport.synthesizer import Synthesizer
 
-__all__ = ["BusyError", "CosyExportError", "CutOffWarning", "Synthesizer", "Voice"]
+__all__ = ["FLUSH", "BusyError", "CosyExportError", "CutOffWarning", "Synthesizer", "Voice"]
 
 # Recent versions of ONNX Runtime report their use to Microsoft, unless this is set when they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -111,12 +111,15 @@ class Pipeline:
         with closing(readers):
             for read in readers:
                 flow, vocoder = FlowStream(voice), VocoderStream()
+                samples = 0
                 for window in plan(read):
                     job = Render(clock.due(), (flow, window), vocoder=vocoder, last=window.last, speed=speed)
                     chunk = self._render(job, request)
                     clock.played(len(chunk) / self.dims.mel.sample_rate)
+                    samples += len(chunk)
                     if len(chunk):
                         yield chunk
+                request.piece_seconds.append(samples / self.dims.mel.sample_rate)
 
     def _render(self, job: Render, request: Request) -> np.ndarray:
         self.renderer.submit(request.track(job))

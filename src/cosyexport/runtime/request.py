@@ -92,6 +92,7 @@ class Request:
         self._jobs: dict[type, Failable] = {}
         self.closed = False
         self.cut_off: list[int] = []  # the length in tokens of each piece that reached its limit
+        self.piece_seconds: list[float] = []  # how long the audio of each finished piece of the text lasts
 
     def track(self, job: Job) -> Job:
         """Closing the request ends the latest job of each kind."""

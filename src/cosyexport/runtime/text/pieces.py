@@ -5,21 +5,22 @@ from __future__ import annotations
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer, check_unicode
 from cosyexport.models.vocabulary import END_OF_PROMPT
+from cosyexport.runtime.text.flush import FLUSH, Flush
 from cosyexport.runtime.text.language import script_of
 from cosyexport.runtime.text.normalize import normalize_sentences
 from cosyexport.runtime.text.sentences import (
     CLOSERS,
     HAN,
     KANA,
-    SILENT_TAG,
     STOPS,
+    has_speech,
     outside_tags,
     sentence_ends,
     split_sentences,
@@ -39,8 +40,6 @@ SHORT_LENGTH = 20  # a shorter tail joins the piece before it
 HOLD_BACK_CJK = 12
 HOLD_BACK = 128
 
-_SILENT_TAG = re.compile(SILENT_TAG)
-_SPOKEN = re.compile(r"[^\W_ℹ]")  # a letter or a digit; ℹ is both a letter and an emoji
 _LESSER_BREAKS = [re.compile(pattern) for pattern in (r"\n", rf"(?:,(?!\d)|[，、]|[—–]+)[{CLOSERS}]*", r"\S(?=\s)")]
 # Where one of the tokenizer's words ends, whatever comes later.
 _WORD_END = re.compile(
@@ -70,10 +69,6 @@ def prepare_text(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> Ite
 def _check_length(characters: int) -> None:
     if characters > MAX_TEXT_CHARACTERS:
         raise CosyExportError(f"The text is over the limit of {MAX_TEXT_CHARACTERS} characters. Send it in parts.")
-
-
-def has_speech(text: str) -> bool:
-    return bool(_SPOKEN.search(_SILENT_TAG.sub("", text)))
 
 
 def _check_spoken(text: str) -> None:
@@ -136,11 +131,15 @@ def _best_break(breaks: list[list[int]], first: int, last: int) -> int:
     return last
 
 
-def stream_text_ids(pieces: Iterable[str], tokenizer: TextTokenizer) -> Iterator[list[int]]:
+def stream_text_ids(pieces: Iterable[str | Flush], tokenizer: TextTokenizer) -> Iterator[Sequence[int | Flush]]:
     """Ids for text that arrives in pieces, as soon as later text cannot change them. Nothing is normalised."""
     received: list[str] = []
     waiting, characters = "", 0
     for piece in pieces:
+        if piece is FLUSH:
+            yield [*tokenizer.encode(waiting), FLUSH]
+            waiting = ""
+            continue
         characters += len(check_unicode(piece))
         _check_length(characters)
         received.append(piece)

@@ -12,15 +12,16 @@ import numpy as np
 
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import check_unicode
+from cosyexport.runtime.text.flush import FLUSH, Flush
 from cosyexport.runtime.text.pieces import (
     FULL_LENGTH,
     MAX_PIECE_TOKENS,
     MAX_PREFIX_TOKENS,
     ends_sentence,
-    has_speech,
     prepare_text,
     stream_text_ids,
 )
+from cosyexport.runtime.text.sentences import has_speech
 from cosyexport.runtime.voices.audio import as_array
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
@@ -103,18 +104,21 @@ class Prompter:
         cut = ids.index(self._tokenizer.end_of_prompt) + 1 if self._tokenizer.end_of_prompt in ids else 0
         return ids[:cut], ids[cut:]
 
-    def _arriving(self, text: Iterable[str]) -> Iterator[Iterator[int]]:
+    def _arriving(self, text: Iterable[str | Flush]) -> Iterator[Iterator[int]]:
         """Endless text would fill the talker's context, so it too is cut into pieces. Each opens with a word."""
-        put_back: deque[int] = deque()
+        put_back: deque[int | Flush] = deque()
         ids, lead = self._ids(text, put_back), list[int]()
         for token in ids:
+            if token is FLUSH:
+                lead = []
+                continue
             lead = [*lead[-MAX_PIECE_TOKENS:], token]
             if has_speech(self._tokenizer.decode(lead)):
                 put_back.extendleft(reversed(lead))
                 yield self._piece(ids, put_back)
                 lead = []
 
-    def _ids(self, text: Iterable[str], put_back: deque[int]) -> Iterator[int]:
+    def _ids(self, text: Iterable[str | Flush], put_back: deque[int | Flush]) -> Iterator[int | Flush]:
         for ids in stream_text_ids(text, self._tokenizer):
             if self._tokenizer.end_of_prompt in ids:
                 raise CosyExportError("Text that arrives in pieces cannot hold <|endofprompt|>. Use `instruct`.")
@@ -122,9 +126,11 @@ class Prompter:
             while put_back:
                 yield put_back.popleft()
 
-    def _piece(self, ids: Iterator[int], put_back: deque[int]) -> Iterator[int]:
+    def _piece(self, ids: Iterator[int | Flush], put_back: deque[int | Flush]) -> Iterator[int]:
         previous = 0
         for count, token in enumerate(ids):
+            if token is FLUSH:
+                return
             if count > FULL_LENGTH and self._ends_between(previous, token, count):
                 put_back.appendleft(token)
                 return
@@ -142,7 +148,7 @@ class Prompter:
 
 def _is_text_pieces(text: Any) -> bool:
     if isinstance(text, list | tuple):
-        return bool(text) and isinstance(text[0], str)
+        return bool(text) and isinstance(text[0], str | Flush)
     if isinstance(text, bytes | bytearray) or not isinstance(text, Iterable):
         raise CosyExportError(
             f"The text must be a string, text ids or an iterator of strings, not {type(text).__name__}."

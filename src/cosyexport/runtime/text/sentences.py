@@ -27,6 +27,11 @@ _STARTS_WITHOUT_SPACE = re.compile(rf"[{HAN}{KANA}]|{TAG}")
 _LAST_WORDS = re.compile(r"(?:(?P<previous>\w+)\s+)?(?P<word>[\w.]*)\Z")
 _NEXT_WORD = re.compile(r"\s*(\w*)")
 _CONTEXT_CHARACTERS = 24
+_TAG_PAIR_CHARACTERS = 340  # the furthest back that later text can decide a sentence's end
+_CONTINUATIONS = "", "a", "1", "Mai", "</strong>", "</laughter>"  # one of each kind that can undo an end
+_COMMA = re.compile(r",(?=\s)|(?<!\d)，|，(?=\D)")
+_SILENT_TAG = re.compile(SILENT_TAG)
+_SPOKEN = re.compile(r"[^\W_ℹ]")  # a letter or a digit; ℹ is both a letter and an emoji
 
 _ABBREVIATIONS = {
     word
@@ -54,6 +59,49 @@ def split_sentences(text: str) -> list[str]:
 def sentence_ends(text: str) -> list[int]:
     """The positions after each sentence's marks and closing quotes. A blank line ends a sentence too."""
     return outside_tags(text, (match.end() for match in _CANDIDATE.finditer(text) if _is_end(match)))
+
+
+class SentenceSplitter:
+    """Cuts arriving text into whole sentences, as they were written. With `clauses`, commas and colons cut too."""
+
+    def __init__(self, clauses: bool = False) -> None:
+        self._clauses = clauses
+        self._waiting = ""
+
+    def feed(self, text: str) -> list[str]:
+        """The sentences that `text` completes. Each has something to say: bare punctuation joins the next one."""
+        searched = max(len(self._waiting) - _TAG_PAIR_CHARACTERS, 0)
+        self._waiting += text
+        sentences = []
+        start = 0
+        for end in self._ends(self._waiting[searched:]):
+            if has_speech(sentence := self._waiting[start : searched + end]):
+                sentences.append(sentence)
+                start = searched + end
+        self._waiting = self._waiting[start:]
+        return sentences
+
+    def flush(self) -> list[str]:
+        """The unfinished last sentence, if it has something to say."""
+        rest = self._waiting
+        self._waiting = ""
+        return [rest] if has_speech(rest) else []
+
+    def _ends(self, text: str) -> list[int]:
+        ends = settled_sentence_ends(text)
+        if self._clauses:
+            return sorted({*ends, *outside_tags(text, (comma.end() for comma in _COMMA.finditer(text)))})
+        return [end for end in ends if text[end - 1 : end] not in ";:；：" or text.startswith("\n", end)]
+
+
+def settled_sentence_ends(text: str) -> list[int]:
+    """The sentence ends of unfinished text that hold however it goes on."""
+    ends = set.intersection(*(set(sentence_ends(text + more)) for more in _CONTINUATIONS))
+    return sorted(end for end in ends if end <= len(text))
+
+
+def has_speech(text: str) -> bool:
+    return bool(_SPOKEN.search(_SILENT_TAG.sub("", text)))
 
 
 def outside_tags(text: str, positions: Iterable[int]) -> list[int]:

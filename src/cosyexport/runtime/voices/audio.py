@@ -25,6 +25,7 @@ SILENT_SWING = 1e-4  # peak to peak: three steps of 16-bit audio
 MAX_PEAK = 16.0  # louder floats are integers that nobody scaled
 BLOCK_FRAMES = 32768
 UNKNOWN_FRAMES = 2**62  # libsndfile reports more for a file that was written to a pipe
+RECORDING_SUFFIXES = ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm", ".aif", ".aiff"
 FORMATS = {
     ".wav": ("WAV", "PCM_16"),
     ".flac": ("FLAC", "PCM_16"),
