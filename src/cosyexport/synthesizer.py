@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import AsyncIterable, Generator, Iterable, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Self
@@ -14,7 +14,9 @@ import torch
 
 from cosyexport.artifacts.loading import Runtime, load_runtime
 from cosyexport.errors import CosyExportError
+from cosyexport.runtime.acoustic.sample_rate import checked_rate, resampled
 from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Read
+from cosyexport.runtime.async_text import AsyncText, running_loop
 from cosyexport.runtime.pipeline import Plan
 from cosyexport.runtime.request import SPEEDS, Admission, Request, Sampling, number_within, whole_number
 from cosyexport.runtime.stream import AudioStream
@@ -25,7 +27,8 @@ from cosyexport.runtime.voices.voice import Voice, check_voice
 
 MAX_QUEUE = 256  # requests, running or waiting
 
-Text = str | Iterable[str] | Sequence[int] | np.ndarray
+Text = str | Iterable[str] | AsyncIterable[str] | Sequence[int] | np.ndarray
+VoiceChoice = Voice | str | os.PathLike[str]  # a voice, its name, or the path of a recording or a saved voice
 
 
 class Synthesizer:
@@ -91,7 +94,7 @@ class Synthesizer:
     def speak(
         self,
         text: Text,
-        voice: Voice,
+        voice: VoiceChoice,
         *,
         seed: int | None = None,
         instruct: str | None = None,
@@ -100,20 +103,25 @@ class Synthesizer:
         max_tokens: int | None = None,
         speed: float = 1.0,
         normalize: bool = True,
+        sample_rate: int | None = None,
     ) -> np.ndarray:
-        """Audio (samples,) in float32. `text` may also be text ids, or an iterator of pieces of text."""
+        """Audio (samples,) in float32. `text` may also be text ids, or a plain or async iterator of pieces of text."""
         sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
-        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
+        speed = number_within("speed", speed, *SPEEDS)
+        rate = checked_rate(sample_rate)
+        voice = self._chosen(voice)
+        plan = self._plan(voice)
         with self._admission.enter() as request:
-            readers = self._readers(text, voice, instruct, normalize, sampling, request)
-            audio = np.concatenate(list(self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)))
+            readers = self._readers(_blocking(text, request), voice, instruct, normalize, sampling, request)
+            chunks = self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)
+            audio = np.concatenate(list(self._at_rate(chunks, rate)))
         request.warn_if_cut_off(stacklevel=2)
         return audio
 
     def stream(
         self,
         text: Text,
-        voice: Voice,
+        voice: VoiceChoice,
         *,
         seed: int | None = None,
         instruct: str | None = None,
@@ -126,20 +134,37 @@ class Synthesizer:
         first_chunk: int = Chunking.first_chunk,
         max_chunk: int = Chunking.max_chunk,
         early_first_chunk: bool = False,
+        sample_rate: int | None = None,
+        offline: bool = False,
     ) -> AudioStream:
-        """Chunks of audio as they are made. Sizes are in speech tokens; each chunk doubles, up to `max_chunk`."""
+        """Chunks of audio as they are made. Sizes are in speech tokens; each chunk doubles, up to `max_chunk`.
+
+        With `offline` the chunks are long and join to exactly the audio of `speak`, to write it away in bounded memory.
+        """
         sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
-        if number_within("speed", speed, *SPEEDS) != 1:
-            raise CosyExportError("speed cannot be changed while streaming. Leave it out, or do not stream.")
-        sizes = ("left_context", left_context, 0), ("first_chunk", first_chunk, 1), ("max_chunk", max_chunk, 1)
-        context, first, largest = (whole_number(*size) for size in sizes)
-        plan = self._plan(voice, Chunking(context, first, largest, bool(early_first_chunk)))
-        return self._stream(text, voice, instruct, normalize, sampling, plan, live=True)
+        speed = number_within("speed", speed, *SPEEDS)
+        rate = checked_rate(sample_rate)
+        chunking = Chunking(
+            whole_number("left_context", left_context, 0),
+            whole_number("first_chunk", first_chunk, 1),
+            whole_number("max_chunk", max_chunk, 1),
+            bool(early_first_chunk),
+        )
+        voice = self._chosen(voice)
+        plan = self._plan(voice, None if offline else chunking)
+        request = self._admission.enter()
+        with _closed_on_error(request):
+            arriving = request.track(AsyncText(text)) if isinstance(text, AsyncIterable) else None
+            if arriving and (loop := running_loop()):  # otherwise the stream's first reader decides on the loop
+                arriving.start(loop)
+            readers = self._readers(arriving or text, voice, instruct, normalize, sampling, request)
+            chunks = self._pipeline.audio(readers, plan, voice, request, live=not offline, speed=speed)
+            return AudioStream(self._alive_during(self._at_rate(chunks, rate)), request, arriving)
 
     def tokens(
         self,
         text: Text,
-        voice: Voice,
+        voice: VoiceChoice,
         *,
         seed: int | None = None,
         instruct: str | None = None,
@@ -150,18 +175,19 @@ class Synthesizer:
     ) -> np.ndarray:
         """Speech tokens (n,), 25 to a second."""
         sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
-        check_voice(voice, self._dims)
+        voice = self._chosen(voice)
         with (
             self._admission.enter() as request,
-            closing(self._readers(text, voice, instruct, normalize, sampling, request)) as readers,
+            closing(self._readers(_blocking(text, request), voice, instruct, normalize, sampling, request)) as readers,
         ):
             tokens = [token for read in readers for token in read(UNLIMITED)]
         request.warn_if_cut_off(stacklevel=2)
         return np.array(tokens, np.int64)
 
-    def mel(self, tokens: Any, voice: Voice, streaming: bool = False) -> np.ndarray:
+    def mel(self, tokens: Any, voice: VoiceChoice, streaming: bool = False) -> np.ndarray:
         """The mel (80, 2n) of n tokens. `streaming` applies the chunk mask."""
         ids = checked_ids("speech tokens", tokens, self._dims.flow.encoder.vocab)
+        voice = self._chosen(voice)
         plan = self._plan(voice, WHOLE if streaming else None, len(ids))
         with self._admission.enter() as request:
             return self._pipeline.mel(plan(reader_of(iter(ids))), voice, request)
@@ -175,13 +201,19 @@ class Synthesizer:
         with self._admission.enter() as request:
             return self._pipeline.vocode(mel, noise, request)
 
-    def convert(self, source: AudioSource, voice: Voice, *, speed: float = 1.0) -> np.ndarray:
+    def convert(
+        self, source: AudioSource, voice: VoiceChoice, *, speed: float = 1.0, sample_rate: int | None = None
+    ) -> np.ndarray:
         """Voice conversion: what is said in the recording `source`, in another voice."""
-        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
+        speed = number_within("speed", speed, *SPEEDS)
+        rate = checked_rate(sample_rate)
+        voice = self._chosen(voice)
+        plan = self._plan(voice)
         with self._admission.enter() as request:
             ids = checked_ids("recording's tokens", self._frontend.speech_tokens(source), self._dims.flow.encoder.vocab)
             readers = (reader_of(iter(ids)) for _ in range(1))
-            return np.concatenate(list(self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)))
+            chunks = self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)
+            return np.concatenate(list(self._at_rate(chunks, rate)))
 
     def warm_up(self) -> None:
         """On a GPU, record the usual shapes as CUDA graphs now, so that no request waits for that."""
@@ -198,15 +230,13 @@ class Synthesizer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _speak_in_chunks(
-        self, text: Text, voice: Voice, sampling: Sampling, instruct: str | None, speed: float, normalize: bool
-    ) -> AudioStream:
-        """Exactly the audio of `speak`, a window at a time, for callers that write it away in bounded memory."""
-        plan, speed = self._plan(voice), number_within("speed", speed, *SPEEDS)
-        return self._stream(text, voice, instruct, normalize, sampling, plan, live=False, speed=speed)
+    def _chosen(self, voice: VoiceChoice) -> Voice:
+        if isinstance(voice, str | os.PathLike):
+            return self.voice(voice)
+        check_voice(voice, self._dims)
+        return voice
 
     def _plan(self, voice: Voice, chunking: Chunking | None = None, tokens: int = UNLIMITED) -> Plan:
-        check_voice(voice, self._dims)
         planner = self._pipeline.planner(voice)
         planner.check_room(tokens)
         return planner.offline if chunking is None else partial(planner.streaming, chunking=chunking)
@@ -219,27 +249,21 @@ class Synthesizer:
             self._pipeline.talker.check(prompts.ready, sampling)
         return self._pipeline.token_readers(prompts, sampling, request)
 
-    def _stream(
-        self,
-        text: Text,
-        voice: Voice,
-        instruct: str | None,
-        normalize: bool,
-        sampling: Sampling,
-        plan: Plan,
-        *,
-        live: bool,
-        speed: float = 1.0,
-    ) -> AudioStream:
-        request = self._admission.enter()
-        with _closed_on_error(request):
-            readers = self._readers(text, voice, instruct, normalize, sampling, request)
-            chunks = self._pipeline.audio(readers, plan, voice, request, live=live, speed=speed)
-            return AudioStream(self._alive_during(chunks), request)
+    def _at_rate(self, chunks: Generator[np.ndarray], rate: int | None) -> Generator[np.ndarray]:
+        return chunks if rate is None or rate == self.sample_rate else resampled(chunks, self.sample_rate, rate)
 
     def _alive_during(self, chunks: Generator[np.ndarray]) -> Generator[np.ndarray]:
         """Holds `self`, so that dropping the Synthesizer does not end its streams."""
         yield from chunks
+
+
+def _blocking(text: Text, request: Request) -> Text:
+    """The text, for a call that waits for all of it."""
+    if not isinstance(text, AsyncIterable):
+        return text
+    arriving = request.track(AsyncText(text))
+    arriving.start_for_blocking_reader()
+    return arriving
 
 
 @contextmanager

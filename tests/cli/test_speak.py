@@ -107,7 +107,7 @@ def test_a_voice_is_saved_without_loading_the_bundle(fp32_bundle, tts, never_loa
         (["Hi", "-o", "out.txt"], "cannot write .txt audio"),
         (["Hi", "-o", "absent/out.wav"], "does not exist"),
         (["Hi", "-o", "."], "is a folder"),
-        (["Hi", "--stream", "--speed", "2"], "while streaming"),
+        (["Hi", "--stream", "--speed", "5"], "speed is 5"),
         (["Hi", "--speed", "nan"], "speed is nan"),
         (["Hi", "--min-tokens", "9", "--max-tokens", "3"], "is above"),
         (["Hi", "--first-chunk", "5"], "--first-chunk applies only with --stream"),

@@ -13,6 +13,7 @@ from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.runtime.acoustic.flow import FlowStream
 from cosyexport.runtime.acoustic.scheduler import Render, Renderer
+from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
 from cosyexport.runtime.acoustic.windows import Planner, Read, Window
 from cosyexport.runtime.cuda_graphs import joined
@@ -110,10 +111,11 @@ class Pipeline:
         clock = _Clock(live)
         with closing(readers):
             for read in readers:
-                flow, vocoder = FlowStream(voice), VocoderStream()
+                flow = FlowStream(voice)
+                vocoder = VocoderStream(stretcher=None if speed == 1 else MelStretcher(speed))
                 samples = 0
                 for window in plan(read):
-                    job = Render(clock.due(), (flow, window), vocoder=vocoder, last=window.last, speed=speed)
+                    job = Render(clock.due(), (flow, window), vocoder=vocoder, last=window.last)
                     chunk = self._render(job, request)
                     clock.played(len(chunk) / self.dims.mel.sample_rate)
                     samples += len(chunk)

@@ -89,7 +89,7 @@ class TritonPythonModel:
         chunks: list[np.ndarray] = []
         with self._start(inputs) as stream:
             while not sender.is_cancelled():
-                if not stream._wait(CANCEL_POLL_S):
+                if not stream.wait(CANCEL_POLL_S):
                     continue
                 if (chunk := next(stream, None)) is None:
                     return None if self._decoupled else _waveform(np.concatenate(chunks))

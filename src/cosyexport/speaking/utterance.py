@@ -19,6 +19,7 @@ from cosyexport.engines.backends import Backend, available_backends
 from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors
 from cosyexport.progress import bar, log
+from cosyexport.runtime.acoustic.sample_rate import checked_rate
 from cosyexport.runtime.acoustic.windows import Chunking, Planner
 from cosyexport.runtime.request import SPEEDS, Sampling, number_within
 from cosyexport.runtime.stream import AudioStream
@@ -26,7 +27,7 @@ from cosyexport.runtime.text.prompts import Prompter
 from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
-from cosyexport.synthesizer import Synthesizer
+from cosyexport.synthesizer import Synthesizer, Text
 
 Output = Path | IO[bytes]  # a file, or a pipe for raw PCM
 Write = Callable[[np.ndarray], None]
@@ -44,17 +45,17 @@ class Delivery:
     max_tokens: int | None = None
     normalize: bool = True
     chunking: Chunking | None = None
+    sample_rate: int | None = None  # the model's own by default
 
     def __post_init__(self) -> None:
         self._sampling()
-        if number_within("speed", self.speed, *SPEEDS) != 1 and self.chunking:
-            raise CosyExportError("The speed cannot be changed while streaming. Leave out --speed or --stream.")
+        number_within("speed", self.speed, *SPEEDS)
+        checked_rate(self.sample_rate)
 
-    def chunks(self, tts: Synthesizer, text: str | Iterable[str], voice: Voice) -> AudioStream:
-        if self.chunking is None:
-            return tts._speak_in_chunks(text, voice, self._sampling(), self.instruct, self.speed, self.normalize)
-        options = asdict(self._sampling()) | asdict(self.chunking)
-        return tts.stream(text, voice, instruct=self.instruct, normalize=self.normalize, **options)
+    def chunks(self, tts: Synthesizer, text: Text, voice: Voice) -> AudioStream:
+        options = asdict(self)
+        chunking = options.pop("chunking") or {"offline": True}
+        return tts.stream(text, voice, **options, **chunking)
 
     def _sampling(self) -> Sampling:
         return Sampling.checked(self.seed, self.temperature, self.min_tokens, self.max_tokens)

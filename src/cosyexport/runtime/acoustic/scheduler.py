@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
@@ -37,7 +36,6 @@ class Render:
     given: np.ndarray | None = None
     vocoder: VocoderStream | None = None
     last: bool = True
-    speed: float = 1.0
     mel: Tensor | None = None
     audio: list[np.ndarray] = field(default_factory=list)
     result: Future[np.ndarray] = field(default_factory=Future)
@@ -112,8 +110,6 @@ class Renderer(Worker[Render]):
         for job, mel, is_finite in zip(batch, mels, finite, strict=True):
             if not is_finite:
                 job.fail(self._not_finite("flow"))
-            elif job.speed != 1:
-                mel = F.interpolate(mel[None], max(1, int(mel.shape[1] / job.speed)), mode="linear")[0]
             job.mel = mel
 
     def _finish(self, batch: list[Render]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.models.hift import NOISE_FRAMES, context_frames, source_noise
+from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.cuda_graphs import CudaGraphs, download, upload
 
 
@@ -27,12 +28,15 @@ class VocoderStream:
     done: int = 0
     phase: float = 0.0  # cycles at `done`
     ended: bool = False
+    stretcher: MelStretcher | None = None  # for another speed than 1
 
     @property
     def received(self) -> int:
         return self.origin + (0 if self.mel is None else self.mel.shape[1])
 
     def push(self, mel: Tensor, last: bool) -> None:
+        if self.stretcher is not None:
+            mel = self.stretcher(mel, last)
         self.mel, self.ended = mel if self.mel is None else torch.cat([self.mel, mel], dim=1), last
 
 
