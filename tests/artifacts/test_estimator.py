@@ -144,7 +144,7 @@ def test_padding_does_not_reach_a_rows_own_frames(plain):
 def test_tensorrt_builds_a_file_with_the_consumers_profile(hot, file, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     spec = estimator_spec(hot.dims, file)
-    trt_build.build_plan(spec, hot.bundle.path(file.path), tmp_path / "plan", for_this_gpu=False)
+    trt_build.build_plan(spec, hot.bundle.path(file.path), tmp_path / "plan", card=(7, 5))
     assert (tmp_path / "plan").stat().st_size > 10**6
 
 

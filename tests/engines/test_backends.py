@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
+import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -15,8 +17,10 @@ from cosyexport.engines import backends, onnx_runtime
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
 from cosyexport.engines.tensorrt import build as trt_build
+from cosyexport.engines.tensorrt.backend import TensorRt
 from cosyexport.errors import MachineError
 from cosyexport.profiles.graphs import runtime_graphs
+from cosyexport.profiles.rungs import BF16, FLOW_LADDER
 from cosyexport.profiles.spec import Limits
 
 needs_rtx = pytest.mark.skipif(trt_build.installed_package() != "tensorrt_rtx", reason="needs tensorrt-rtx")
@@ -29,20 +33,46 @@ def contents(fp16_bundle):
 
 
 @needs_rtx
-@pytest.mark.parametrize("name", ["talker", "encoder", "flow", "pitch", "source", "vocoder"])
-def test_tensorrt_builds_each_graph_with_the_default_profiles(contents, tmp_path, name):
-    spec = runtime_graphs(contents.dims, Limits())[name]
-    graph = contents.graph(spec, spec.ladder[0])
-    trt_build.build_plan(spec, graph, tmp_path / "引擎 plan", for_this_gpu=False)
-    assert (tmp_path / "引擎 plan").read_bytes()[1:4] == b"trt"
+@pytest.mark.parametrize("card", [(7, 5), (8, 9)], ids=["T4", "L4"])
+def test_tensorrt_builds_each_graphs_first_rung_with_the_default_profiles(contents, tmp_path, card):
+    specs = runtime_graphs(contents.dims, Limits())
+    assert len(contents.specs) >= 6
+    for name in contents.specs:
+        plan = tmp_path / f"引擎 {name}"
+        trt_build.build_plan(specs[name], contents.graph(specs[name], specs[name].ladder[0]), plan, card=card)
+        assert plan.read_bytes()[1:4] == b"trt"
+
+
+def test_every_layer_norm_has_a_bias_of_its_scales_shape(contents):
+    spec = contents.specs["flow"]
+    graph = onnx.load(contents.graph(spec, spec.ladder[0]), load_external_data=False).graph
+    shapes = {weight.name: weight.dims for weight in graph.initializer}
+    norms = [node.input for node in graph.node if node.op_type == "LayerNormalization"]
+    assert norms and all(len(inputs) == 3 and shapes[inputs[1]] == shapes[inputs[2]] for inputs in norms)
 
 
 @needs_rtx
 def test_a_graph_that_does_not_parse_is_an_engine_error(contents, tmp_path):
     (tmp_path / "junk.onnx").write_bytes(b"\x08\x0a junk")
     with pytest.raises(EngineError, match=r"could not build junk\.onnx"):
-        trt_build.build_plan(contents.specs["source"], tmp_path / "junk.onnx", tmp_path / "plan", for_this_gpu=False)
+        trt_build.build_plan(contents.specs["source"], tmp_path / "junk.onnx", tmp_path / "plan", card=(8, 9))
     assert not (tmp_path / "plan").exists()
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "card", "left_out"),
+    [
+        ("tensorrt", "11.3.0.9", (8, 9), set()),
+        ("tensorrt", "11.3.0.9", (7, 5), {"bf16"}),
+        ("tensorrt", "10.13.3.9", (8, 0), {"fp16-upcast"}),
+        ("tensorrt_rtx", "1.4.0.76", (7, 5), {"bf16", "fp16-upcast"}),
+    ],
+)
+def test_no_rung_is_offered_that_the_card_or_the_library_lacks(monkeypatch, package, version, card, left_out):
+    monkeypatch.setattr(trt_build, "tensorrt", lambda: SimpleNamespace(__name__=package, __version__=version))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    backend = TensorRt(torch.device("cuda", 0))
+    assert {rung.name for rung in (*FLOW_LADDER, BF16) if not backend.offers(rung)} == left_out
 
 
 @without_gpu

@@ -19,7 +19,7 @@ from cosyexport.exporters.onnx import dit, flow
 from cosyexport.exporters.onnx.graphs import MODULES, export_graph, usable_rungs
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
-from cosyexport.profiles.rungs import FP16, FP16_GUARDED, FP32, FP32_SPLIT
+from cosyexport.profiles.rungs import FP16, FP16_CENTRED, FP16_GUARDED, FP16_UPCAST, FP32, FP32_SPLIT
 from cosyexport.profiles.spec import Limits
 from cosyexport.runtime.talker.decode_batch import Embeddings
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
@@ -111,6 +111,13 @@ def test_fp16_overflow_is_caught_and_the_guarded_rung_holds(hot, name):
     overflowed = hot.check(hot.untraced(name, FP16))
     assert {(check.graph, check.reason) for check in overflowed.failures} == {(name, "NaN, infinity or a wrong shape")}
     assert hot.check(hot.untraced(name, FP16_GUARDED)).passed
+
+
+@pytest.mark.parametrize("rung", [FP16_CENTRED, FP16_UPCAST], ids=lambda rung: rung.name)
+def test_the_flow_has_fast_rungs_that_hold_scores_beyond_fp16(hot, rung):
+    ladder = usable_rungs(hot.specs["flow"], "fp16", hot.cases.peaks)
+    assert ladder.index(FP16) < ladder.index(rung) < ladder.index(FP16_GUARDED)
+    assert hot.check(hot.untraced("flow", rung)).passed
 
 
 def test_measured_peaks_choose_the_first_rung(plain, hot):

@@ -127,7 +127,9 @@ class OnnxRuntime(Backend):
         return self.device == CPU
 
     def offers(self, rung: Rung) -> bool:
-        return True
+        if rung.attention == "upcast":
+            return False  # it fuses no attention here, so the guarded rung is as fast
+        return self.device == CPU or rung.runs_on(torch.cuda.get_device_capability(self.device))
 
     def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
         return graph

@@ -68,23 +68,6 @@ class _Modulation(nn.Module):
         return torch.cat([layer(time) for layer in self.vectors], dim=1).float().view(len(t), -1, self.width)
 
 
-class _CentredKeys(nn.Module):
-    """Takes frame 0's key from every key. Softmax cancels that, and the scores lose the offset that they share.
-
-    Head 0 is left alone: in a DiT its keys have yet to be rotated, each by its own angle.
-    """
-
-    def __init__(self, qkv: nn.Module, heads: int, head_dim: int) -> None:
-        super().__init__()
-        chosen = torch.zeros(3, heads, head_dim)
-        chosen[1, 1:] = 1
-        self.qkv, self.chosen = qkv, frozen(chosen.flatten())
-
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(x)
-        return qkv - qkv[:, :1] * self.chosen.to(qkv.dtype)
-
-
 class _SkipsPadding(nn.Module):
     """As in the original, attention adds nothing to a frame that the last frame cannot see."""
 
@@ -127,7 +110,7 @@ class EstimatorGraph(nn.Module):
         dims, last = estimator.dims, estimator.project_out
         for name, block in zip(dims.block_names, self.body.blocks, strict=True):
             if _is_centred(peaks, name):
-                block.qkv = _CentredKeys(block.get_submodule("qkv"), dims.heads, dims.head_dim)
+                block.attention = "centred"  # type: ignore[assignment]
         _honour_mask(self.body)
         # A convolution, because TensorRT-RTX 1.4 miscompiles a DiT that ends in a Transpose.
         self.project_out = Convolution(last.weight.flatten(1)[..., None], last.bias, rung, (0, 0))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from cosyexport.checkpoint.config.dims import ModelDims
-from cosyexport.profiles.rungs import BF16, FP16, FP16_GUARDED, FP32, FP32_SPLIT
+from cosyexport.profiles.rungs import BF16, FLOW_LADDER, FP16, FP16_GUARDED, FP32, FP32_SPLIT
 from cosyexport.profiles.spec import Axis, GraphSpec, Limits, Profile, Range, TensorSpec
 
 MIN_FRAMES = 4
@@ -143,7 +143,7 @@ def _flow(dims: ModelDims, limits: Limits) -> GraphSpec:
         ),
         outputs=(TensorSpec("velocity", mel),),
         profiles=_long_and_wide("frames", long, WIDE_FLOW_FRAMES, limits.max_batch, rows_each=2),
-        ladder=(FP16, FP16_GUARDED, FP32, FP32_SPLIT),
+        ladder=FLOW_LADDER,
         quantity="mel",
         network="flow.estimator",
         buckets={"rows": tuple(2 * requests for requests in FLOW_REQUESTS), "frames": FLOW_FRAMES},

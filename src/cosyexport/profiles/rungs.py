@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Float = Literal["float16", "bfloat16", "float32"]
+# How attention keeps large scores from overflowing. "plain" leaves that to the engine's fused kernel. "centred" takes
+# the first key from every key, which softmax cancels, so the scores lose the offset that they share. "upcast" casts
+# queries, keys and values to float32, which asks a fused kernel to accumulate in float32.
+Attention = Literal["plain", "centred", "upcast"]
 Capability = tuple[int, int]  # a card's CUDA compute capability
 
 FP16_MAX = 65504.0
-TURING: Capability = (7, 5)
+ANY_CARD: Capability = (0, 0)
 AMPERE: Capability = (8, 0)
 
 
@@ -37,6 +41,7 @@ class Rung:
     safe_peak: float  # the largest activation to trust `dtype` with
     limits: ErrorLimits
     oldest_card: Capability
+    attention: Attention = "plain"
     # Each product is made of parts that TF32 cannot round, for engines that use it whatever their flags say.
     split: bool = False
 
@@ -63,8 +68,10 @@ FP16 = Rung(
     compute="float16",
     safe_peak=FP16_MAX / 4,  # speech that the cases did not cover may peak higher than they did
     limits=ErrorLimits("fp16", usual=5e-3, waveform=3e-2, audio=1e-2, hot=1e-2, deep=1e-2),
-    oldest_card=TURING,
+    oldest_card=ANY_CARD,
 )
+FP16_CENTRED = replace(FP16, name="fp16-centred", attention="centred")
+FP16_UPCAST = replace(FP16, name="fp16-upcast", attention="upcast")
 FP16_GUARDED = replace(FP16, name="fp16-guarded", compute="float32")
 BF16 = Rung(
     name="bf16",
@@ -80,9 +87,12 @@ FP32 = Rung(
     compute="float32",
     safe_peak=math.inf,
     limits=ErrorLimits("float32", usual=1e-4, waveform=1e-2, audio=1e-4, hot=1e-3, tf32=2e-3),
-    oldest_card=TURING,
+    oldest_card=ANY_CARD,
 )
 FP32_SPLIT = replace(FP32, name="fp32-split", split=True)
+
+# Unfused attention is several times slower, so two forms that an engine can still fuse come before the guarded one.
+FLOW_LADDER = FP16, FP16_CENTRED, FP16_UPCAST, FP16_GUARDED, FP32, FP32_SPLIT
 
 # For artifacts that have a type and no ladder, such as the talker folders.
 RUNG_OF_DTYPE: dict[str, Rung] = {rung.dtype: rung for rung in (BF16, FP16, FP32)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from cosyexport.engines.backend import PLAIN, Backend, RunOptions
-from cosyexport.engines.tensorrt.build import RTX_SWITCH, build_plan, is_rtx, library_name
+from cosyexport.engines.tensorrt.build import RTX_SWITCH, build_plan, fuses_upcast_attention, is_rtx, library_name
 from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.profiles.spec import GraphSpec, Rung
 from cosyexport.progress import step
@@ -35,7 +35,9 @@ class TensorRt(Backend):
         return is_rtx()
 
     def offers(self, rung: Rung) -> bool:
-        return True
+        if rung.attention == "upcast" and not fuses_upcast_attention():
+            return False
+        return rung.runs_on(torch.cuda.get_device_capability(self.device))
 
     def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
         with step(f"Building the engine of {graph.name}"), torch.cuda.device(self.device):

@@ -12,6 +12,7 @@ from typing import Any
 
 from cosyexport.engines.runner import engine_failure
 from cosyexport.errors import CosyExportError
+from cosyexport.profiles.rungs import Capability
 from cosyexport.profiles.spec import Axis, GraphSpec
 
 RTX_SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
@@ -46,6 +47,11 @@ def is_rtx() -> bool:
     return tensorrt().__name__ == "tensorrt_rtx"
 
 
+def fuses_upcast_attention() -> bool:
+    """TensorRT 11.3 makes float32 casts around fp16 attention into one kernel that accumulates in float32."""
+    return not is_rtx() and tuple(map(int, tensorrt().__version__.split(".")[:2])) >= (11, 3)
+
+
 def library_name() -> str:
     return f"TensorRT{'-RTX' if is_rtx() else ''} {tensorrt().__version__}"
 
@@ -75,10 +81,10 @@ def failure(what: str, fallback: str = "it gave no reason") -> CosyExportError:
     return engine_failure(f"{library_name()} could not {what}: {' '.join(errors) or fallback}")
 
 
-def build_plan(spec: GraphSpec, graph: Path, plan: Path, *, for_this_gpu: bool = True) -> None:
+def build_plan(spec: GraphSpec, graph: Path, plan: Path, *, card: Capability | None = None) -> None:
     """Strongly typed on every version, so that precision is the graph's own; TF32 is off where that is honoured.
 
-    RTX can also build with no GPU, for all the cards it supports: clear `for_this_gpu`.
+    It is for the current GPU. Given `card`, RTX builds for that one instead, and needs no GPU.
     """
     trt = tensorrt()
     logger().errors = []
@@ -98,9 +104,10 @@ def build_plan(spec: GraphSpec, graph: Path, plan: Path, *, for_this_gpu: bool =
             config = polygraphy.create_config(builder, network, profiles=profiles)
             config.clear_flag(trt.BuilderFlag.TF32)
             config.max_aux_streams = 0  # side streams gain these graphs nothing, and cost memory
-            if is_rtx() and for_this_gpu:
+            if is_rtx():
+                target = "CURRENT" if card is None else "SM{}{}".format(*card)
                 config.num_compute_capabilities = 1
-                config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+                config.set_compute_capability(getattr(trt.ComputeCapability, target), 0)
             serialized = polygraphy.engine_bytes_from_network((builder, network, parser), config)
     except PolygraphyException as error:
         raise failure(f"build {graph.name}", str(error)) from error

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.exporters.onnx.layers import Dense, attend, dtype_of, frozen
+from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, frozen
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.dit import NORM_EPS, POSITION_GROUPS, POSITION_KERNEL, DiT
 from cosyexport.models.peaks import Peaks
@@ -15,14 +15,23 @@ from cosyexport.profiles.rungs import Rung
 VECTORS_PER_BLOCK = 6  # shift, scale and gate, for the attention and for the MLP
 
 
-def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS) * (1 + scale) + shift
+class _ModulatedNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = Norm(nn.LayerNorm(width, NORM_EPS))
+
+    def forward(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        return self.norm(x) * (1 + scale) + shift
 
 
 class _Block(nn.Module):
     def __init__(self, block: nn.Module, heads: int, head_dim: int, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.dtype = heads, head_dim, dtype_of(rung)
+        self.heads = heads
+        self.head_dim = head_dim
+        self.dtype = dtype_of(rung)
+        self.attention = rung.attention
+        self.modulate = _ModulatedNorm(len(block.get_parameter("o.weight")))
         self.qkv = Dense(block, ("q", "k", "v"), rung, peaks, self._rearrange)
         self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
 
@@ -39,12 +48,13 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors
-        qkv = self.qkv(_modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], -1)
+        qkv = self.qkv(self.modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], -1)
         q, k, v = qkv.split(self.heads * self.head_dim, dim=-1)
         parts = self._rotate(q, cos, sin), self._rotate(k, cos, sin), v.to(self.dtype)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
-        x = x + gate * self.o(attend(q, k, v, mask).transpose(1, 2).reshape(*x.shape[:-1], -1)).float()
-        return x + mlp_gate * self.down(F.gelu(self.up(_modulate(x, mlp_shift, mlp_scale)), approximate="tanh")).float()
+        x = x + gate * self.o(attend(q, k, v, mask, self.attention).transpose(1, 2).reshape(*x.shape[:-1], -1)).float()
+        hidden = F.gelu(self.up(self.modulate(x, mlp_shift, mlp_scale)), approximate="tanh")
+        return x + mlp_gate * self.down(hidden).float()
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = self.head_dim // 2
@@ -58,7 +68,10 @@ class DiTBody(nn.Module):
 
     def __init__(self, dit: DiT, rung: Rung, peaks: Peaks, max_frames: int) -> None:
         super().__init__()
-        self.rung, self.dtype, dims = rung, dtype_of(rung), dit.dims
+        dims = dit.dims
+        self.rung = rung
+        self.dtype = dtype_of(rung)
+        self.modulate = _ModulatedNorm(dims.width)
         self.project_in = Dense(dit, ("project_in",), rung, peaks)
         convs = [layer for layer in dit.position if isinstance(layer, nn.Conv1d)]
         self.position_weights = nn.ParameterList(frozen(conv.weight, self.dtype) for conv in convs)
@@ -97,4 +110,4 @@ class DiTBody(nn.Module):
         for n, block in enumerate(self.blocks):
             x = block(x, vectors[VECTORS_PER_BLOCK * n : VECTORS_PER_BLOCK * (n + 1)], cos, sin, mask)
             streams.append(x)
-        return _modulate(x, vectors[-1], vectors[-2]), streams
+        return self.modulate(x, vectors[-1], vectors[-2]), streams

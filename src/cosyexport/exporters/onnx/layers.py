@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cosyexport.models.peaks import Peaks
-from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.rungs import FP16_MAX, Attention, Rung
 
 
 def dtype_of(rung: Rung) -> torch.dtype:
@@ -33,14 +33,14 @@ class Product(nn.Module):
 
     def __init__(self, weight: Tensor, dtype: torch.dtype, split: bool) -> None:
         super().__init__()
-        self.weight = frozen(_coarse(weight) if split else weight, dtype)
-        self.rest = frozen(weight - _coarse(weight)) if split else None
+        self.weight = frozen(coarse_part(weight) if split else weight, dtype)
+        self.rest = frozen(weight - coarse_part(weight)) if split else None
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
         if self.rest is None:
             return x @ self.weight
-        coarse = _coarse(x)
+        coarse = coarse_part(x)
         return coarse @ self.weight + ((x - coarse) @ self.weight + x @ self.rest)
 
 
@@ -54,24 +54,30 @@ class Convolution(nn.Module):
         self, weight: Tensor, bias: Tensor | None, rung: Rung, pads: tuple[int, int], stride: int = 1, dilation: int = 1
     ) -> None:
         super().__init__()
-        self.rung, self.pads, self.stride, self.dilation = rung, pads, stride, dilation
+        self.rung = rung
+        self.pads = pads
+        self.stride = stride
+        self.dilation = dilation
         weight = weight.float()
-        parts = [_coarse(weight), _coarse(weight), weight - _coarse(weight)] if rung.split else [weight]
-        self.weight = frozen(torch.cat(parts, dim=1), dtype_of(rung))
+        if rung.split:
+            coarse = coarse_part(weight)
+            weight = torch.cat([coarse, coarse, weight - coarse], dim=1)
+        self.weight = frozen(weight, dtype_of(rung))
         self.bias = None if bias is None else frozen(bias, dtype_of(rung))
 
     def forward(self, x: Tensor) -> Tensor:
         """In the rung's type, or in float32 on a guarded rung."""
         x = x.to(self.weight.dtype)
         if self.rung.split:
-            coarse = _coarse(x)
+            coarse = coarse_part(x)
             x = torch.cat([coarse, x - coarse, x], dim=1)
         y = F.conv1d(F.pad(x, self.pads), self.weight, self.bias, self.stride, 0, self.dilation)
         return y.float() if self.rung.guarded else y
 
 
-def _coarse(x: Tensor) -> Tensor:
-    return x.to(torch.bfloat16).float()
+def coarse_part(x: Tensor) -> Tensor:
+    """As much of `x` as TF32 holds exactly. fp16 has TF32's precision, and unlike bfloat16 every card has it."""
+    return x.clamp(-FP16_MAX, FP16_MAX).half().float()
 
 
 class Dense(nn.Module):
@@ -87,7 +93,8 @@ class Dense(nn.Module):
     ) -> None:
         """`rearrange` is a linear map of the outputs (..., outputs), to be folded into the weights."""
         super().__init__()
-        self.guarded, dtype = rung.guarded, dtype_of(rung)
+        self.guarded = rung.guarded
+        dtype = dtype_of(rung)
         layers = {name: attrgetter(name)(parent) for name in names}
         self.input_scale = _scale(peaks[f"{names[0]}:in"], rung)
         scales = torch.cat([torch.full((len(v.weight),), _scale(peaks[f"{k}:out"], rung)) for k, v in layers.items()])
@@ -113,11 +120,13 @@ def _matrix(layer: nn.Linear | nn.Conv1d) -> Tensor:
 
 
 class Norm(nn.Module):
-    """A layer norm in float32."""
+    """A layer norm in float32. It always has a bias, since TensorRT needs one of the scale's shape."""
 
     def __init__(self, norm: nn.LayerNorm) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = frozen(norm.weight), frozen(norm.bias), norm.eps
+        self.weight = frozen(norm.weight)
+        self.bias = frozen(norm.bias)
+        self.eps = norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x.float(), x.shape[-1:], self.weight, self.bias, self.eps)
@@ -157,10 +166,19 @@ def keys_beyond(visible: Tensor, keys: Tensor) -> Tensor:
     return (visible.float()[..., None] - keys.float() - 1).clamp_max(0)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """(rows, heads, length, head_dim) each, the queries already scaled. Scores have the mask's type."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, form: Attention = "plain") -> Tensor:
+    """(rows, heads, length, head_dim) each, the queries already scaled. Scores have the mask's type unless upcast."""
+    if form == "upcast":
+        return attend(queries, keys, values.float(), mask.float()).to(values.dtype)
+    if form == "centred":
+        keys = centred(keys)
     scores = queries.to(mask.dtype) @ keys.to(mask.dtype).transpose(2, 3) + mask
     return scores.softmax(dim=-1).to(values.dtype) @ values
+
+
+def centred(keys: Tensor) -> Tensor:
+    """(rows, heads, length, head_dim), less each head's first key."""
+    return keys - keys[:, :, :1]
 
 
 def taps(x: Tensor, pads: tuple[int, int]) -> Tensor:

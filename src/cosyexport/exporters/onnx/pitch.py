@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.exporters.onnx.layers import frozen, tap_weights, taps, within_lengths
+from cosyexport.exporters.onnx.layers import coarse_part, frozen, tap_weights, taps, within_lengths
 from cosyexport.models.hift import Pitch, Source
 from cosyexport.models.layers import PaddedConv
-from cosyexport.models.peaks import FP16_MAX, Peaks
+from cosyexport.models.peaks import Peaks
 
 _COARSE_STEPS = 1024  # TF32 holds twice as many exactly
 _HZ_STEPS = 16  # per hertz
@@ -39,8 +39,8 @@ class _SplitConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = taps(x, self.pads)
-        # fp16 has TF32's precision: the detour through it keeps values beyond the measured peak exact too.
-        coarse = ((inputs / self.grid).round() * self.grid).clamp(-FP16_MAX, FP16_MAX).half().float()
+        # The second rounding keeps values beyond the measured peak exact too.
+        coarse = coarse_part((inputs / self.grid).round() * self.grid)
         y = coarse @ self.coarse + ((inputs - coarse) @ self.weight + coarse @ self.rest + self.bias)
         return y.view(*x.shape[:2], -1)
 

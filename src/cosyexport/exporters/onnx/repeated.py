@@ -21,42 +21,43 @@ class Repeated(nn.ModuleList):
         self.outputs_like = outputs_like
 
 
-class Stencil(nn.Module):
+class BlockTemplate(nn.Module):
     """One form of block, as a function of its arguments and its weights."""
 
     def __init__(self, name: str, block: nn.Module) -> None:
         super().__init__()
-        self.name, self._blocks = name, (block,)  # in a tuple, so that its weights are not this module's
+        self.name = name
+        self._blocks = (block,)  # in a tuple, so that its weights are not this module's
         self.examples: list[tuple[Tensor, ...]] = []
         self.arguments: Any = None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        (block,), count = self._blocks, self.arguments.num_leaves
+        (block,) = self._blocks
+        count = self.arguments.num_leaves
         weights = dict(zip(dict(block.named_parameters()), tensors[count:], strict=True))
         arguments = pytree.tree_unflatten(tensors[:count], self.arguments)
         return tuple(pytree.tree_leaves(torch.func.functional_call(block, weights, arguments)))
 
 
-class _Stamp(nn.Module):
-    """Stands for a block: one node in a trace. Called outside one, it notes the arguments for its stencil."""
+class _Placeholder(nn.Module):
+    """Stands for a block: one node in a trace. Called outside one, it notes the arguments for its template."""
 
-    def __init__(self, block: nn.Module, stencil: Stencil, outputs_like: Callable[..., Any]) -> None:
+    def __init__(self, block: nn.Module, template: BlockTemplate, outputs_like: Callable[..., Any]) -> None:
         super().__init__()
-        self.weights, self._stencils, self._outputs_like = (
-            nn.ParameterList(block.parameters()),
-            (stencil,),
-            outputs_like,
-        )
+        self.weights = nn.ParameterList(block.parameters())
+        self._templates = (template,)  # in a tuple, so that it is not a submodule
+        self._outputs_like = outputs_like
 
     def forward(self, *arguments: Any) -> Any:
-        (stencil,), (leaves, layout) = self._stencils, pytree.tree_flatten(arguments)
+        (template,) = self._templates
+        leaves, layout = pytree.tree_flatten(arguments)
         like, output_layout = pytree.tree_flatten(self._outputs_like(*arguments))
         if not torch.compiler.is_exporting():
-            stencil.examples.append((*(leaf.contiguous().clone() for leaf in leaves), *self.weights))
-            stencil.arguments = layout
+            template.examples.append((*(leaf.contiguous().clone() for leaf in leaves), *self.weights))
+            template.arguments = layout
             return pytree.tree_unflatten(like, output_layout)
         outputs = torch.onnx.ops.symbolic_multi_out(
-            f"{DOMAIN}::{stencil.name}",
+            f"{DOMAIN}::{template.name}",
             [*leaves, *self.weights],
             dtypes=[tensor.dtype for tensor in like],
             shapes=[tensor.shape for tensor in like],
@@ -65,14 +66,14 @@ class _Stamp(nn.Module):
         return pytree.tree_unflatten(outputs, output_layout)
 
 
-def stamp_blocks(module: nn.Module) -> list[Stencil]:
-    """Put a stamp in the place of each repeated block. Blocks that differ only in their weights share a stencil."""
-    stencils: dict[str, Stencil] = {}
+def replace_blocks(module: nn.Module) -> list[BlockTemplate]:
+    """Replace each repeated block by a placeholder. Blocks that differ only in their weights share a template."""
+    templates: dict[str, BlockTemplate] = {}
     for blocks in [child for child in module.modules() if isinstance(child, Repeated)]:
         for n, block in enumerate(blocks):
-            stencil = stencils.setdefault(_form(block), Stencil(f"Block{len(stencils)}", block))
-            blocks[n] = _Stamp(block, stencil, blocks.outputs_like)
-    return list(stencils.values())
+            template = templates.setdefault(_form(block), BlockTemplate(f"Block{len(templates)}", block))
+            blocks[n] = _Placeholder(block, template, blocks.outputs_like)
+    return list(templates.values())
 
 
 def _form(block: nn.Module) -> str:
@@ -81,9 +82,10 @@ def _form(block: nn.Module) -> str:
     return repr((settings, [(name, weight.shape, weight.dtype) for name, weight in block.named_parameters()]))
 
 
-def expand_stamps(model: ir.Model, bodies: dict[str, ir.Graph]) -> None:
-    """Replace each stamp's node by the nodes of its stencil."""
-    graph, constants = model.graph, {}
+def inline_blocks(model: ir.Model, bodies: dict[str, ir.Graph]) -> None:
+    """Replace each placeholder's node by the nodes of its template."""
+    graph = model.graph
+    constants = {}
     for name, body in bodies.items():
         for value in body.initializers.values():
             tensor = value.const_value
@@ -91,18 +93,21 @@ def expand_stamps(model: ir.Model, bodies: dict[str, ir.Graph]) -> None:
             kind = ir.TensorType(tensor.dtype)  # a folded constant may lack it, and ONNX's shape inference needs it
             constants[value] = ir.Value(name=f"{name}.{value.name}", type=kind, shape=tensor.shape, const_value=tensor)  # type: ignore[arg-type]
             graph.register_initializer(constants[value])
-    for stamp in [node for node in graph if node.domain == DOMAIN]:
-        outputs = _copy_nodes(bodies[stamp.op_type], stamp, constants)
-        ir.convenience.replace_all_uses_with(stamp.outputs, outputs, replace_graph_outputs=True)
-        graph.remove(stamp, safe=True)
+    for placeholder in [node for node in graph if node.domain == DOMAIN]:
+        outputs = _copy_nodes(bodies[placeholder.op_type], placeholder, constants)
+        ir.convenience.replace_all_uses_with(placeholder.outputs, outputs, replace_graph_outputs=True)
+        graph.remove(placeholder, safe=True)
     model.opset_imports.pop(DOMAIN, None)
 
 
-def _copy_nodes(body: ir.Graph, stamp: ir.Node, constants: dict[ir.Value, ir.Value]) -> Sequence[ir.Value]:
-    values: dict[Any, Any] = {None: None, **constants, **dict(zip(body.inputs, stamp.inputs, strict=True))}
+def _copy_nodes(body: ir.Graph, placeholder: ir.Node, constants: dict[ir.Value, ir.Value]) -> Sequence[ir.Value]:
+    values: dict[Any, Any] = {None: None, **constants, **dict(zip(body.inputs, placeholder.inputs, strict=True))}
     for node in body:
-        outputs = [ir.Value(name=f"{stamp.name}.{value.name}", type=value.type) for value in node.outputs]
+        outputs = [ir.Value(name=f"{placeholder.name}.{value.name}", type=value.type) for value in node.outputs]
         values.update(zip(node.outputs, outputs, strict=True))
-        inputs, name = [values[value] for value in node.inputs], f"{stamp.name}.{node.name}"
-        stamp.prepend(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name))
+        inputs = [values[value] for value in node.inputs]
+        name = f"{placeholder.name}.{node.name}"
+        placeholder.prepend(
+            ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
+        )
     return [values[value] for value in body.outputs]

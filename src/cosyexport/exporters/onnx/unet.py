@@ -68,7 +68,10 @@ class _Resnet(nn.Module):
 class _Block(nn.Module):
     def __init__(self, block: UNetBlock, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.dtype = block.dims.heads, block.dims.head_dim, dtype_of(rung)
+        self.heads = block.dims.heads
+        self.head_dim = block.dims.head_dim
+        self.dtype = dtype_of(rung)
+        self.attention = rung.attention
         self.attention_norm, self.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
         self.qkv = _FramedDense(block, ("q", "k", "v"), rung, peaks, self._scale_queries)
         self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
@@ -81,7 +84,8 @@ class _Block(nn.Module):
         flat, inner = x.flatten(0, 1), self.heads * self.head_dim
         parts = self.qkv(_framed(self.attention_norm(flat), x)).split(inner, dim=-1)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
-        flat = flat + self.o(attend(q, k, v.to(self.dtype), mask).transpose(1, 2).reshape(-1, inner)).float()
+        mixed = attend(q, k, v.to(self.dtype), mask, self.attention)
+        flat = flat + self.o(mixed.transpose(1, 2).reshape(-1, inner)).float()
         return _framed(flat + self.down(F.gelu(self.up(self.mlp_norm(flat)))).float(), x)
 
 

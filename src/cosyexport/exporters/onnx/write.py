@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from cosyexport.engines.runner import tensor_dtype
-from cosyexport.exporters.onnx.repeated import Stencil, expand_stamps, stamp_blocks
+from cosyexport.exporters.onnx.repeated import BlockTemplate, inline_blocks, replace_blocks
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import Axis, GraphSpec, Sizes
 
@@ -34,11 +34,11 @@ def write_onnx(module: nn.Module, spec: GraphSpec, rung: Rung, path: Path, *, on
     examples, others = (_examples(spec, rung, dict(zip(axes, sizes[-len(axes) :], strict=True))) for sizes in _SIZES)
     dims = {name: torch.export.Dim(name, min=2) for name in axes}
     dynamic = [{n: _dim(dims, size) for n, size in enumerate(t.shape) if isinstance(size, Axis)} for t in spec.inputs]
-    stencils = stamp_blocks(module)
-    for inputs in (examples, others) if stencils else ():
+    templates = replace_blocks(module)
+    for inputs in (examples, others) if templates else ():
         module(*inputs)
     model = _trace(module, examples, dynamic)
-    expand_stamps(model, {stencil.name: _trace_stencil(stencil) for stencil in stencils})
+    inline_blocks(model, {template.name: _trace_template(template) for template in templates})
     _tidy(model, spec)
     path.parent.mkdir(parents=True, exist_ok=True)
     ir.save(model, path, external_data=None if one_file else path.name + ".data", size_threshold_bytes=4096)
@@ -48,14 +48,14 @@ def _examples(spec: GraphSpec, rung: Rung, sizes: Sizes) -> tuple[Tensor, ...]:
     return tuple(torch.ones(tensor.sized(sizes), dtype=tensor_dtype(tensor, rung)) for tensor in spec.inputs)
 
 
-def _trace_stencil(stencil: Stencil) -> ir.Graph:
+def _trace_template(template: BlockTemplate) -> ir.Graph:
     """An axis is dynamic if its size differed between the two sets of examples."""
-    examples, others = stencil.examples[0], stencil.examples[-1]
+    examples, others = template.examples[0], template.examples[-1]
     dynamic = [
         {n: torch.export.Dim.DYNAMIC for n in range(one.ndim) if one.shape[n] != other.shape[n]}
         for one, other in zip(examples, others, strict=True)
     ]
-    return _trace(stencil, tuple(example.detach() for example in examples), dynamic).graph
+    return _trace(template, tuple(example.detach() for example in examples), dynamic).graph
 
 
 def _trace(module: nn.Module, examples: tuple[Tensor, ...], dynamic: Sequence[dict[int, Any]]) -> ir.Model:

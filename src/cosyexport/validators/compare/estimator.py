@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import open_session
 from cosyexport.engines.runner import EngineError, Runner, bind
+from cosyexport.exporters.onnx.layers import centred
 from cosyexport.models.flow import Estimator, Flow, time_grid
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.reference import true_float32
@@ -90,7 +91,7 @@ def _inputs(
 def _measuring_centred(estimator: Estimator, peaks: Peaks) -> Iterator[None]:
     def observe(name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
         queries, keys = inputs[:2]
-        keys = torch.cat([keys[:, :1], keys[:, 1:] - keys[:, 1:, :1]], dim=1) * keys.shape[-1] ** -0.5
+        keys = centred(keys) * keys.shape[-1] ** -0.5
         peak = max(float((some @ keys.mT).abs().max()) for some in queries.split(256, dim=2))
         peaks.values[name] = max(peaks.values.get(name, 0.0), peak)
 
