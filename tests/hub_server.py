@@ -371,7 +371,7 @@ def local_hub(home):
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}")
         patch.setattr(hf_api.api, "endpoint", server.url)
         no_pause = SimpleNamespace(**{**vars(time), "sleep": lambda _: None})
-        for module in (_http, file_download, sys.modules.get("cosyexport.checkpoint.hub_errors")):
+        for module in (_http, file_download, sys.modules.get("cosyexport.checkpoint.hub.errors")):
             if hasattr(module, "time"):
                 patch.setattr(module, "time", no_pause)
         close_session()

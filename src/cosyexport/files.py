@@ -83,6 +83,21 @@ def real_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def files_in(folder: Path) -> list[str]:
+    """Every file and link beneath a folder."""
+    paths = (path for path in _beneath(folder) if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [path for path in _beneath(folder) if path.is_dir() and not path.is_symlink()]
+
+
+def _beneath(folder: Path) -> list[Path]:
+    """Not `rglob`, which fails when another process deletes its scratch folder meanwhile."""
+    return [Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files)]
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file's bytes or a folder's names outlast a power cut, on file systems that can."""
     try:

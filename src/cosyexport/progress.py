@@ -1,12 +1,16 @@
-"""Status lines and progress bars. Both go to standard error, and only once the `cosyexport` logger is at INFO."""
+"""Status lines and progress bars. Both go to standard error, and only once the `cosyexport` logger is at INFO.
+
+Bars are drawn only on a terminal, so that a redirected log holds the status lines alone.
+"""
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 from tqdm import tqdm
@@ -44,6 +48,13 @@ def step(doing: str) -> Iterator[None]:
 
 
 def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm[Any]:
-    shown = _handler.bars and log.isEnabledFor(logging.INFO)
-    # None leaves the bar out where standard error is no terminal, such as a log file.
-    return tqdm(items, desc=label, disable=None if shown else True, leave=False, mininterval=0.5, **options)
+    return tqdm(items, desc=label, disable=not _shows_bars(), leave=False, mininterval=0.5, **options)
+
+
+def quiet_libraries() -> AbstractContextManager[Any]:
+    """For a library that draws its bars even into a log file: they are shown where ours are."""
+    return nullcontext() if _shows_bars() else redirect_stderr(io.StringIO())
+
+
+def _shows_bars() -> bool:
+    return _handler.bars and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()

@@ -9,9 +9,9 @@ from hub_server import READ_TOKEN, WRITE_TOKEN, Handler, as_json
 from cosyexport.bundle.hub import publish
 from cosyexport.bundle.hub.publish import publish_bundle
 from cosyexport.bundle.hub.pull import pull_bundle
-from cosyexport.bundle.journal import files_in
 from cosyexport.bundle.manifest import Source
 from cosyexport.errors import CosyExportError, ParityError
+from cosyexport.files import files_in
 
 REPO = "org/voice"
 OTHER_WEIGHTS = FILES | {"weights/llm.safetensors": b"tuned"}

@@ -7,9 +7,9 @@ from huggingface_hub import constants, snapshot_download
 
 from cosyexport.bundle.hub.publish import publish_bundle
 from cosyexport.bundle.hub.pull import pull_bundle
-from cosyexport.bundle.journal import files_in
 from cosyexport.bundle.store import Bundle
 from cosyexport.errors import CosyExportError
+from cosyexport.files import files_in
 
 REPO = "org/voice"
 WEIGHTS = "weights/llm.safetensors"

@@ -21,10 +21,10 @@ from bundle_samples import (
 )
 
 from cosyexport.bundle import manifest
-from cosyexport.bundle.journal import files_in
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
 from cosyexport.errors import CosyExportError
+from cosyexport.files import files_in
 from cosyexport.progress import log
 
 GRAPH = "graphs/flow.fp16.onnx"

@@ -8,8 +8,8 @@ from hub_server import READ_TOKEN, WRITE_TOKEN, hub  # noqa: F401
 from huggingface_hub import constants
 from safetensors.torch import save
 
-from cosyexport.checkpoint import hub_errors as errors
-from cosyexport.checkpoint.hub_errors import hub_errors, with_retries
+from cosyexport.checkpoint.hub import errors
+from cosyexport.checkpoint.hub.errors import hub_errors, with_retries
 from cosyexport.checkpoint.source import DEFAULT_MODEL, open_checkpoint
 from cosyexport.errors import CosyExportError
 

@@ -15,7 +15,7 @@ from cosyexport.artifacts.graph import open_graphs
 from cosyexport.artifacts.kernels import WEIGHTS, FusedTalker, fused_name, fused_passes, fused_vocoder
 from cosyexport.artifacts.ladder import ready_verdicts
 from cosyexport.bundle.hub.pull import pull_bundle
-from cosyexport.checkpoint.source import HUB_ID
+from cosyexport.checkpoint.hub.ids import is_hub_id
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
@@ -84,9 +84,6 @@ def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys:
     """A folder, or else a Hub id, pulled into the cache with the engines of `keys`."""
     if not isinstance(name, str | os.PathLike):
         raise CosyExportError(f"A bundle is a folder or a Hugging Face id, not {type(name).__name__}.")
-    # With a folder named like its first half, `a/b` is far more likely a mistyped path.
-    if isinstance(name, str) and HUB_ID.fullmatch(name) and (revision or not Path(name.split("/")[0]).exists()):
-        return Contents(pull_bundle(name, revision=revision, engine_keys=keys, repair=False))
-    if revision is not None:
-        raise CosyExportError(f"A revision applies to a Hugging Face id, which {name} is not. Leave it out.")
+    if is_hub_id(name, revision):
+        return Contents(pull_bundle(str(name), revision=revision, engine_keys=keys, repair=False))
     return Contents.open(Path(name))

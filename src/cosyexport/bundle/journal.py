@@ -1,7 +1,8 @@
 """Changes to a bundle that survive a kill.
 
 A change is a folder with the new files and the new manifest. Renaming it to the journal commits it. What remains is
-renames and deletions, which need no space and which the next holder of the lock can repeat.
+renames and deletions, which need no space and which the next holder of the lock can repeat. Libraries make one file's
+write atomic, but not a change to several.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import TypeVar
 
 from cosyexport.bundle.manifest import MANIFEST, STATE, Entry, Manifest, check_relative, locate, read_manifest
 from cosyexport.errors import CosyExportError
-from cosyexport.files import flush_to_disk, sha256_of, write_atomically
+from cosyexport.files import files_in, flush_to_disk, sha256_of, write_atomically
 
 JOURNAL = f"{STATE}/journal"
 FILES = "files"
@@ -29,21 +30,6 @@ def in_threads(call: Callable[[str], T], relatives: Sequence[str]) -> list[T]:
         return [call(relative) for relative in relatives]
     with ThreadPoolExecutor(HASH_THREADS) as pool:
         return list(pool.map(call, relatives))
-
-
-def files_in(folder: Path) -> list[str]:
-    """Every file and link beneath a folder."""
-    paths = (path for path in _beneath(folder) if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
-
-
-def folders_in(folder: Path) -> list[Path]:
-    return [path for path in _beneath(folder) if path.is_dir() and not path.is_symlink()]
-
-
-def _beneath(folder: Path) -> list[Path]:
-    """Not `rglob`, which fails when another process deletes its scratch folder meanwhile."""
-    return [Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files)]
 
 
 def seal(folder: Path, relatives: Sequence[str]) -> dict[str, Entry]:

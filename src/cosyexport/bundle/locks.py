@@ -32,10 +32,10 @@ def folder_id(path: Path) -> FolderId | None:
 
 
 class BundleLock:
-    """Excludes other processes. The threads of this one share it, and take turns through `turn`."""
+    """Excludes other processes. The threads of this one share it, and exclude each other with `between_threads`."""
 
     def __init__(self, root: Path) -> None:
-        self.turn = threading.RLock()
+        self.between_threads = threading.RLock()
         self._root = root
         self._file = FileLock(root / STATE / "lock", thread_local=False)
         self._counting = threading.Lock()

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cosyexport.bundle.journal import files_in, finish, folders_in, seal
+from cosyexport.bundle.journal import finish, seal
 from cosyexport.bundle.locks import abandoned, folder_id, lock_of, work_folder
 from cosyexport.bundle.manifest import (
     MANIFEST,
@@ -24,7 +24,15 @@ from cosyexport.bundle.manifest import (
 from cosyexport.bundle.store import Bundle
 from cosyexport.bundle.swap import restore_previous, staging_prefix, swap_in
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors, flush_to_disk, link_or_copy, real_folder, write_atomically
+from cosyexport.files import (
+    disk_errors,
+    files_in,
+    flush_to_disk,
+    folders_in,
+    link_or_copy,
+    real_folder,
+    write_atomically,
+)
 from cosyexport.progress import log
 
 
@@ -119,7 +127,7 @@ def _install(staged: Path, target: Path, keep_existing: bool) -> None:
         with lock_of(target).held():
             if folder_id(target) == old:  # otherwise another export won the lock, and its bundle is the old one
                 finish(target)
-                _carry_over(target, staged)
+                _keep_users_files(target, staged)
                 swap_in(staged, target)
                 break
     flush_to_disk(target.parent)
@@ -136,7 +144,7 @@ def _renamed(staged: Path, target: Path) -> bool:
     return True
 
 
-def _carry_over(old: Path, staged: Path) -> None:
+def _keep_users_files(old: Path, staged: Path) -> None:
     """Link the user's own files into the new bundle. Moving them would lose them to a kill."""
     listed = read_manifest(staged).files
     for relative in _unlisted(old):

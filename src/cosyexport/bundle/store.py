@@ -26,7 +26,7 @@ from cosyexport.bundle.manifest import (
 )
 from cosyexport.bundle.swap import restore_previous
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors, link_or_copy, real_folder
+from cosyexport.files import disk_errors, files_in, link_or_copy, real_folder
 from cosyexport.progress import log
 
 SCRATCH_PREFIX = "scratch-"
@@ -135,11 +135,11 @@ class Bundle:
         wanted = {relative: self._entry(relative) for relative in relatives}
         with self._change() as change:
             download_checked(self.origin.repo, self.origin.commit, wanted, change / journal.FILES)
-            with self.locked(), self._lock.turn:
+            with self.locked(), self._lock.between_threads:
                 for relative, entry in wanted.items():
                     if self.manifest.files.get(relative) != entry:  # replaced or removed here in the meantime
                         (change / journal.FILES / relative).unlink()
-                self._commit(change, {name: wanted[name] for name in journal.files_in(change / journal.FILES)})
+                self._commit(change, {name: wanted[name] for name in files_in(change / journal.FILES)})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -150,7 +150,7 @@ class Bundle:
                 if self.writable:
                     stack.enter_context(self._lock.held())
                     self._check_not_replaced()
-                    with self._lock.turn:
+                    with self._lock.between_threads:
                         journal.finish(self.root)
                 self._reload()
             yield
@@ -161,7 +161,7 @@ class Bundle:
         with self._change() as change:
             scratch = change / journal.FILES
             yield scratch
-            self._commit(change, journal.seal(scratch, journal.files_in(scratch)))
+            self._commit(change, journal.seal(scratch, files_in(scratch)))
 
     def remove(self, relatives: Iterable[str]) -> None:
         """Delete listed files, or all listed files in a folder."""
@@ -206,7 +206,7 @@ class Bundle:
             raise
 
     def _commit(self, change: Path, added: dict[str, Entry], prefixes: Iterable[str] = ()) -> None:
-        with self.locked(), self._lock.turn:
+        with self.locked(), self._lock.between_threads:
             self._reload()
             manifest = self.manifest.changed(added, [name for prefix in prefixes for name in self.listed(prefix)])
             journal.commit(self.root, change, manifest)
@@ -214,7 +214,7 @@ class Bundle:
             self._checked.update(added)
 
     def _reload(self) -> None:
-        with self._lock.turn:
+        with self._lock.between_threads:
             manifest = journal.settled_manifest(self.root)
             self._check_not_replaced(manifest)
             self.manifest = manifest

@@ -1,4 +1,7 @@
-"""Put one folder in another's place, so that a kill at any moment leaves one of them whole."""
+"""Put one folder in another's place, so that a kill at any moment leaves one of them whole.
+
+Python has no binding of `renameat2`, and network file systems lack the call.
+"""
 
 from __future__ import annotations
 

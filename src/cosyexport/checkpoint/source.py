@@ -1,4 +1,4 @@
-"""Open a checkpoint: a folder, a Hugging Face id or the demo, with any network swapped for a fine-tuned file."""
+"""Open a checkpoint: a folder, a repository's id or the demo, with any network swapped for a fine-tuned file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -29,7 +29,9 @@ from cosyexport.checkpoint.families import (
     Family,
     family_of,
 )
-from cosyexport.checkpoint.hub import Snapshot, find_snapshot
+from cosyexport.checkpoint.hub.ids import HUB_ID, is_hub_id
+from cosyexport.checkpoint.hub.modelscope import ModelScopeSnapshot
+from cosyexport.checkpoint.hub.snapshot import Snapshot, find_snapshot
 from cosyexport.checkpoint.integrity import check_onnx, check_tokenizer
 from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.checkpoint.tensor_files import check_tensor_file
@@ -40,23 +42,21 @@ from cosyexport.progress import bar
 
 DEFAULT_MODEL = NEWEST.release
 DEMO = "demo"
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUGGING_FACE = "huggingface"
+MODELSCOPE = "modelscope"
 REPO_FILE = re.compile(r"\w[^/]*(?:/\w[^/]*)*")
 DEEPSPEED_WEIGHTS = "mp_rank_00_model_states.pt"
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    name: str  # the Hub id, "demo" or the folder's base name
+    name: str  # the Hub id, "ID (ModelScope)", "demo" or the folder's base name
     folder: Path
     dims: ModelDims
     files: dict[str, Path]  # every file that is used, by its name in a release
-    revision: str | None = None  # the Hub's commit
+    revision: str | None = None  # the Hub's commit, or ModelScope's revision
+    is_hub_id: bool = False  # whether `name` is a repository on the Hugging Face Hub
     _hashes: dict[str, str] = field(default_factory=dict, repr=False)
-
-    @property
-    def is_hub_id(self) -> bool:
-        return self.revision is not None
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -99,27 +99,19 @@ def open_checkpoint(
     model: str | Path,
     *,
     revision: str | None = None,
+    source: str = HUGGING_FACE,
     llm: str | Path | None = None,
     flow: str | Path | None = None,
     hift: str | Path | None = None,
 ) -> Checkpoint:
     """Find or download `model`, read its config, and check that each of its files is there and whole."""
     swaps = {network: str(file) for network, file in zip(NETWORKS, (llm, flow, hift), strict=True) if file is not None}
-    if _is_hub_id(model, revision):
-        return _open_hub(str(model), revision, swaps)
-    if revision is not None:
-        raise CosyExportError(f"--revision applies to a Hugging Face id, which {model} is not. Leave it out.")
+    if is_hub_id(model, revision, expected=model == DEFAULT_MODEL or source == MODELSCOPE):
+        return _open_repository(str(model), revision, source, swaps)
     if model == DEMO and not any(os.path.lexists(f"{DEMO}/{config}") for config in CONFIG_NAMES.values()):
         return _open_demo(swaps)
     folder = _local_folder(model)
     return _open_folder(folder.name, folder, swaps)
-
-
-def _is_hub_id(model: str | Path, revision: str | None) -> bool:
-    """`models/typo` is a mistyped path where `models` is a folder, unless a revision says otherwise."""
-    if isinstance(model, Path) or not HUB_ID.fullmatch(model) or os.path.lexists(model):
-        return False
-    return model == DEFAULT_MODEL or revision is not None or not os.path.lexists(Path(model).parent)
 
 
 def _absolute(path: str | Path) -> Path:
@@ -154,21 +146,34 @@ def _open_demo(swaps: dict[str, str]) -> Checkpoint:
     return checkpoint
 
 
-def _open_hub(repo: str, revision: str | None, swaps: dict[str, str]) -> Checkpoint:
+def _open_repository(repo: str, revision: str | None, source: str, swaps: dict[str, str]) -> Checkpoint:
     remote = _swaps_to_fetch(swaps)
-    snapshot = _find_on_hub(repo, revision)
+    snapshot = ModelScopeSnapshot(repo, revision) if source == MODELSCOPE else _find_on_hub(repo, revision)
     family = family_of(snapshot.sizes, repo)
     swapped = {f"{network}.pt" for network in swaps}
     names = [name for name in _standard_files(family, snapshot.sizes) if name not in swapped]
     for network, file in remote.items():
         if file not in snapshot.sizes and not snapshot.outage:
             raise _no_such_swap(network, file, repo)
-    snapshot.require([*names, *remote.values()])
-    snapshot.fetch([family.config, QWEN_CONFIG])
-    read_dims(snapshot.folder, family)  # refuse a config before gigabytes are fetched
-    snapshot.fetch([*names, *remote.values()])
+    names += remote.values()
+    _require(snapshot, names)
+    configs = [family.config, QWEN_CONFIG]
+    read_dims(snapshot.fetch(configs), family)  # refuse a config before gigabytes are fetched
+    folder = snapshot.fetch(name for name in names if name not in configs)
+    if isinstance(snapshot, ModelScopeSnapshot):
+        return replace(_open_folder(f"{repo} (ModelScope)", folder, swaps), revision=snapshot.revision)
     snapshot.remember()
-    return _open_folder(repo, snapshot.folder, swaps, snapshot.commit)
+    return replace(_open_folder(repo, folder, swaps), revision=snapshot.commit, is_hub_id=True)
+
+
+def _require(snapshot: Snapshot | ModelScopeSnapshot, names: list[str]) -> None:
+    if not (missing := ", ".join(name for name in names if name not in snapshot.sizes)):
+        return
+    if snapshot.outage:
+        raise CosyExportError(f"{snapshot.outage} The cache lacks {missing}.")
+    raise CosyExportError(
+        f"{snapshot.repo} at {snapshot.revision} is missing {missing}. Give a whole checkpoint, or another --revision."
+    )
 
 
 def _find_on_hub(repo: str, revision: str | None) -> Snapshot:
@@ -195,14 +200,14 @@ def _swaps_to_fetch(swaps: dict[str, str]) -> dict[str, str]:
     return remote
 
 
-def _open_folder(name: str, folder: Path, swaps: dict[str, str], revision: str | None = None) -> Checkpoint:
+def _open_folder(name: str, folder: Path, swaps: dict[str, str]) -> Checkpoint:
     present = _list_folder(folder)
     family = family_of(present, str(folder))
     dims = read_dims(folder, family)
     files = {file: folder / file for file in _standard_files(family, present)}
     files |= {f"{network}.pt": _swapped_file(network, file, folder) for network, file in swaps.items()}
     _check_files(files)
-    return Checkpoint(name, folder, dims, files, revision)
+    return Checkpoint(name, folder, dims, files)
 
 
 def _list_folder(folder: Path) -> list[str]:

@@ -27,6 +27,12 @@ export_options = options(
         type=click.Choice(["bfloat16", "float16", "float32"]),
         help="Of the talker folders for other runtimes. [bfloat16; with --fp32, float32]",
     ),
+    click.option(
+        "--source",
+        type=click.Choice(["huggingface", "modelscope"]),
+        default="huggingface",
+        help="Where to download MODEL from, if it is an id.",
+    ),
     revision_option,
     *(
         click.option(f"--{name}", metavar="FILE", help=f"Use this in place of {name}.pt.")
@@ -54,6 +60,7 @@ def _export(
     max_batch: int,
     max_context: int,
     talker_dtype: str | None,
+    source: str,
     revision: str | None,
     cases: Path | None,
     **swaps: str | None,
@@ -73,7 +80,7 @@ def _export(
         Limits(max_frames, max_batch, max_context),
     )
     given = {network: file for network, file in swaps.items() if file is not None}
-    return Export(DEFAULT_MODEL if model is None else model, output, chosen, revision, given, cases)
+    return Export(DEFAULT_MODEL if model is None else model, output, chosen, revision, given, cases, source=source)
 
 
 def _conclude(report: Report, bundle: Path) -> None:
@@ -94,7 +101,7 @@ def all_steps(
 ) -> None:
     """Export MODEL, build its engines and verify them.
 
-    MODEL is a folder, a Hugging Face id (by default FunAudioLLM/Fun-CosyVoice3-0.5B-2512) or `demo`, a tiny stand-in.
+    MODEL is a folder, a repository's id (by default FunAudioLLM/Fun-CosyVoice3-0.5B-2512) or `demo`, a tiny stand-in.
     """
     from cosyexport.commands.verify import Target, export_and_verify
 

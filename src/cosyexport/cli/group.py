@@ -59,4 +59,4 @@ backend_options = options(
     click.option("--backend", type=click.Choice(["auto", "tensorrt", "onnxruntime"]), default="auto"),
     click.option("--device", metavar="cpu|cuda|cuda:N", help="By default the first GPU, if there is one."),
 )
-revision_option = click.option("--revision", help="A branch, tag or commit of the Hugging Face id.")
+revision_option = click.option("--revision", help="A branch, tag or commit of the repository.")

@@ -25,7 +25,7 @@ from cosyexport.bundle.store import Bundle
 from cosyexport.bundle.versions import tool_versions
 from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.checkpoint.families import NETWORKS
-from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, Checkpoint, open_checkpoint
+from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
@@ -49,6 +49,7 @@ class Export:
     swaps: dict[str, str] = field(default_factory=dict)  # a fine-tuned file for "llm", "flow" or "hift"
     cases: Path | None = None
     device: torch.device = torch.device("cpu")  # where the reference makes the cases  # noqa: RUF009
+    source: str = HUGGING_FACE  # where an id is looked up
 
 
 def export_bundle(export: Export) -> Contents:
@@ -60,7 +61,7 @@ def export_bundle(export: Export) -> Contents:
 def exporting(export: Export) -> Iterator[Contents]:
     """Yields the exported bundle, which replaces the destination if the block succeeds."""
     rows = read_rows(export.cases)
-    checkpoint = open_checkpoint(export.model, revision=export.revision, **export.swaps)
+    checkpoint = open_checkpoint(export.model, revision=export.revision, source=export.source, **export.swaps)
     _check_apart(checkpoint, export.destination)
     # With a swapped network it is no longer the Hub's model.
     source = Source(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from cosyexport.artifacts.contents import Contents
@@ -12,7 +11,7 @@ from cosyexport.artifacts.trtllm import trtllm_key
 from cosyexport.bundle.evidence import REPORT, present_verdicts
 from cosyexport.bundle.hub.pull import Cache
 from cosyexport.bundle.store import Bundle
-from cosyexport.checkpoint.source import HUB_ID
+from cosyexport.checkpoint.hub.ids import is_hub_id
 from cosyexport.engines.backends import Backend, available_backends
 from cosyexport.errors import CosyExportError
 from cosyexport.runtime.voices.frontend import VOICES
@@ -23,7 +22,7 @@ VERDICTS = {True: "pass", False: "fail", None: "not run"}
 
 def open_without_fetching(name: str) -> Contents:
     """A folder, or the copy of a Hub id that was last loaded."""
-    if not HUB_ID.fullmatch(name) or Path(name.split("/")[0]).exists():
+    if not is_hub_id(name):
         return Contents.open(name)
     cache = Cache(name)
     for commit in cache.commits("main"):

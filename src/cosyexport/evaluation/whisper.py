@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosyexport.checkpoint.hub import find_snapshot
-from cosyexport.checkpoint.source import HUB_ID
+from cosyexport.checkpoint.hub.ids import is_hub_id
+from cosyexport.checkpoint.hub.snapshot import find_snapshot
 from cosyexport.errors import CosyExportError
 from cosyexport.files import sha256_of
 from cosyexport.models.features import ENCODER_RATE
@@ -74,14 +74,14 @@ class Whisper:
 def _fetch(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
-    if not HUB_ID.fullmatch(name):
+    if not is_hub_id(name, expected=True):
         raise CosyExportError(f"--asr {name} is neither a folder nor a Hugging Face id. Check the name.")
     snapshot = find_snapshot(name, None)
-    snapshot.fetch(
+    folder = snapshot.fetch(
         file for file in snapshot.sizes if any(fnmatch(file, kind) for kind in ("*.json", "*.txt", *WEIGHTS))
     )
     snapshot.remember()
-    return snapshot.folder
+    return folder
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from cosyexport.bundle.hub.remote import check_repo_id
 from cosyexport.bundle.manifest import Manifest, Source
 from cosyexport.bundle.merge import Verdicts
+from cosyexport.checkpoint.hub.ids import check_repo_id
 from cosyexport.errors import CosyExportError
 
 CARD = "README.md"

@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 
 from cosyexport.bundle.evidence import passing_report, present_verdicts
 from cosyexport.bundle.hub.card import CARD, Credit, has_prose, render_card
-from cosyexport.bundle.hub.remote import Snapshot, check_repo_id, look_up
+from cosyexport.bundle.hub.remote import read_remote, remote_manifest
 from cosyexport.bundle.manifest import MANIFEST, Manifest, NotABundleError
 from cosyexport.bundle.merge import additions, is_same_export, read_verdicts
 from cosyexport.bundle.store import Bundle
-from cosyexport.checkpoint.hub_errors import hub_errors, with_retries
+from cosyexport.checkpoint.hub.errors import hub_errors, redacted, with_retries
+from cosyexport.checkpoint.hub.ids import check_repo_id
+from cosyexport.checkpoint.hub.snapshot import Snapshot, look_up
 from cosyexport.errors import CosyExportError
+from cosyexport.files import decode_text
 from cosyexport.progress import log, step
 
 RACE_ATTEMPTS = 4
@@ -78,7 +81,7 @@ def _publish(bundle: Bundle, repo: str, report: dict[str, Any], credit: Credit, 
     _create(repo, private)
     seen = None
     for attempt in range(RACE_ATTEMPTS):
-        head = look_up(repo)
+        head = look_up(repo, doing="publish to")
         _check_visibility(head, private)
         theirs = _published_manifest(head)
         same = theirs if theirs and is_same_export(bundle.manifest, theirs) else None
@@ -125,10 +128,10 @@ def _check_not_outdated(bundle: Bundle, head: Snapshot) -> None:
 
 def _published_manifest(head: Snapshot) -> Manifest | None:
     """None for an empty repository."""
-    if head.names <= {".gitattributes", CARD} and not has_prose(_published_card(head)):
+    if head.sizes.keys() <= {".gitattributes", CARD} and not has_prose(_published_card(head)):
         return None
     try:
-        return head.manifest()
+        return remote_manifest(head)
     except NotABundleError:
         raise CosyExportError(
             f"{head.repo} holds something other than a bundle, so it is left alone. Name a new or empty repository."
@@ -136,19 +139,19 @@ def _published_manifest(head: Snapshot) -> Manifest | None:
 
 
 def _published_card(head: Snapshot) -> str:
-    return head.read(CARD).decode("utf-8", errors="replace") if CARD in head.names else ""
+    return decode_text(read_remote(head, CARD), CARD, errors="replace") if CARD in head.sizes else ""
 
 
 def _draft(bundle: Bundle, head: Snapshot, same: Manifest | None, report: dict[str, Any], credit: Credit) -> Draft:
     """`same` is the repository's manifest, if that is of the same export."""
     manifest = _merged(bundle, head, same) if same else bundle.manifest
-    if same or MANIFEST not in head.names:  # another export's licence says nothing of this one
+    if same or MANIFEST not in head.sizes:  # another export's licence says nothing of this one
         credit = credit.over(Credit.of_card(_published_card(head)))
 
     def read(relative: str) -> bytes:
         entry = manifest.files[relative]
         is_ours = bundle.manifest.files.get(relative) == entry
-        return bundle.path(relative).read_bytes() if is_ours else head.read(relative, entry)
+        return bundle.path(relative).read_bytes() if is_ours else read_remote(head, relative, entry)
 
     credit = credit.over(Credit.of_source(manifest.source))
     return Draft(manifest, render_card(head.repo, manifest, report, read_verdicts(manifest.files, read), credit))
@@ -156,22 +159,25 @@ def _draft(bundle: Bundle, head: Snapshot, same: Manifest | None, report: dict[s
 
 def _merged(bundle: Bundle, head: Snapshot, theirs: Manifest) -> Manifest:
     """An engine folder that was built here replaces the repository's. One that was only pulled may be out of date."""
-    whole = [key for key in theirs.engine_keys() if head.names.issuperset(theirs.listed(f"engines/{key}"))]
+    whole = [key for key in theirs.engine_keys() if head.sizes.keys() >= theirs.under(f"engines/{key}").keys()]
     keys = [key for key in whole if all(map(bundle.is_as_pulled, bundle.listed(f"engines/{key}")))]
-    if not head.names.issuperset(theirs.under("graphs").keys() - bundle.manifest.files.keys()):
+    if theirs.under("graphs").keys() - bundle.manifest.files.keys() - head.sizes.keys():
         return bundle.manifest  # a rung was deleted by hand, and their engines may need it
-    added = additions(bundle.manifest, theirs, keys, lambda relative: head.read(relative, theirs.files[relative]))
+    added = additions(
+        bundle.manifest, theirs, keys, lambda relative: read_remote(head, relative, theirs.files[relative])
+    )
     return bundle.manifest.changed(added, bundle.manifest.under(*(f"engines/{key}" for key in keys)))
 
 
 def _commit(bundle: Bundle, draft: Draft, head: Snapshot, theirs: Manifest | None) -> Publication:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    there = {name: entry for name, entry in theirs.files.items() if name in head.names} if theirs else {}
+    there = {name: entry for name, entry in theirs.files.items() if name in head.sizes} if theirs else {}
     ours = {name: entry for name, entry in draft.manifest.files.items() if bundle.manifest.files.get(name) == entry}
     # Files that are here are always offered: the client skips those that the Hub has, and so mends a damaged one.
     offered = [name for name, entry in ours.items() if not (bundle.is_deferred(name) and there.get(name) == entry)]
-    kept, removed = sorted(draft.manifest.files.keys() - ours.keys()), sorted(there.keys() - draft.sizes().keys())
+    kept = sorted(draft.manifest.files.keys() - ours.keys())
+    removed = sorted(there.keys() - draft.sizes().keys())
     with step(f"Publishing {len(offered)} file(s) to {head.repo}"):
         bundle.fetch(offered)
         added = [CommitOperationAdd(name, bundle.path(name)) for name in offered]
@@ -184,18 +190,18 @@ def _commit(bundle: Bundle, draft: Draft, head: Snapshot, theirs: Manifest | Non
 def _send(head: Snapshot, added: list[Any], deleted: list[Any]) -> Any:
     from huggingface_hub import HfApi
 
-    if ".gitignore" in head.names:
+    if ".gitignore" in head.sizes:
         _check_nothing_is_ignored(head.repo, added)
     commit = partial(HfApi().create_commit, commit_message="Publish a cosyexport bundle", parent_commit=head.commit)
     try:
         return _patiently(lambda: commit(head.repo, [*deleted, *added]))
     except ValueError as error:
         if str(error).startswith("Invalid metadata"):
-            reason = " ".join(str(error).split())
-            raise CosyExportError(f"The Hub refuses the card: {reason} Check --license and --base-model.") from None
+            reason = redacted(str(error))
+            raise CosyExportError(f"The Hub refuses the card: {reason}. Check --license and --base-model.") from None
         if str(error).startswith("LFS batch API"):
-            reason = " ".join(str(error).split())
-            raise CosyExportError(f"The Hub refuses a file: {reason} Check the storage of {head.repo}.") from None
+            reason = redacted(str(error))
+            raise CosyExportError(f"The Hub refuses a file: {reason}. Check the storage of {head.repo}.") from None
         raise
 
 
@@ -214,7 +220,8 @@ def _patiently(call: Callable[[], T]) -> T:
 
     def limited() -> T:
         client = get_session()
-        before, client.timeout = client.timeout, SILENCE_LIMIT_S
+        before = client.timeout
+        client.timeout = SILENCE_LIMIT_S
         try:
             return call()
         finally:

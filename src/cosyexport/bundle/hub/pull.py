@@ -9,12 +9,14 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cosyexport.bundle.hub.origin import Origin
-from cosyexport.bundle.hub.remote import COMMIT, check_repo_id, look_up
+from cosyexport.bundle.hub.remote import remote_manifest
 from cosyexport.bundle.manifest import MANIFEST, Manifest
 from cosyexport.bundle.merge import additions, is_same_export
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
-from cosyexport.checkpoint.hub_errors import hub_errors, is_transient
+from cosyexport.checkpoint.hub.errors import HubUnreachableError
+from cosyexport.checkpoint.hub.ids import check_repo_id
+from cosyexport.checkpoint.hub.snapshot import COMMIT, look_up
 from cosyexport.errors import CosyExportError
 from cosyexport.files import write_atomically
 from cosyexport.progress import log
@@ -25,7 +27,10 @@ EngineKeys = Callable[[str], bool] | Collection[str]
 
 @dataclass(frozen=True)
 class Cache:
-    """One repository's place under HF_HOME: a bundle for each commit, and the commits that each revision named."""
+    """One repository's place under HF_HOME: a bundle for each commit, and the commits that each revision named.
+
+    Engines are built into these bundles, which the client's own cache of shared, read-only blobs does not allow.
+    """
 
     repo: str
 
@@ -71,7 +76,8 @@ def pull_bundle(
     A bundle that would replace another goes through `vet` first, and if that raises, the other stays.
     """
     check_repo_id(repo)
-    cache, revision = Cache(repo), revision or "main"
+    cache = Cache(repo)
+    revision = revision or "main"
     existing = _opened(destination) if destination else None
     copies = [*([existing] if existing else []), *cache.bundles()]
     origin = _resolve(cache, revision, copies)
@@ -103,15 +109,14 @@ def _resolve(cache: Cache, revision: str, copies: list[Bundle]) -> Origin:
     last = next((known[commit] for commit in (revision, *cache.commits(revision)) if commit in known), None)
     if last and (revision == last.commit or constants.HF_HUB_OFFLINE):
         return last
-    with hub_errors(cache.repo, "pull"):
-        try:
-            snapshot = look_up(cache.repo, revision)
-        except Exception as error:
-            if last is None or not is_transient(error):
-                raise
-            log.warning("The Hub is out of reach: using %s as it was last pulled, at %s.", last.repo, last.commit[:8])
-            return last
-    origin = known.get(snapshot.commit) or Origin(cache.repo, snapshot.commit, snapshot.manifest())
+    try:
+        snapshot = look_up(cache.repo, revision, "pull")
+    except HubUnreachableError:
+        if last is None:
+            raise
+        log.warning("The Hub is out of reach: using %s as it was last pulled, at %s.", last.repo, last.commit[:8])
+        return last
+    origin = known.get(snapshot.commit) or Origin(cache.repo, snapshot.commit, remote_manifest(snapshot))
     cache.remember(revision, origin.commit)
     return origin
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import logging
 import math
 import re
 import time
@@ -19,7 +20,7 @@ T = TypeVar("T")
 # The longest silence of the Hub that is put up with, whatever the environment asks of the client.
 TIMEOUTS_S = {"HF_HUB_ETAG_TIMEOUT": 10, "HF_HUB_DOWNLOAD_TIMEOUT": 15}
 RETRY_WAITS_S = (0.5, 2.0)
-LONGEST_WAIT_S = 10.0
+LONGEST_WAIT_S = 30.0  # where the Hub asks for more, the user is told how long
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 SECRETS = re.compile(r"hf_[A-Za-z0-9]{8,}|Bearer\s+\S+|(?<=://)[^/@\s]+@|\?\S+=\S+")
 LOG_IN = "Check the name, and log in with `hf auth login` or set HF_TOKEN"
@@ -44,7 +45,6 @@ BY_STATUS = {
     401: f"the repository does not exist or is private, or the token is not valid (HTTP 401). {LOG_IN}.",
     403: f"the Hub refused access (HTTP 403). {LOG_IN} to a token with the right permission.",
     404: f"the repository was not found (HTTP 404). {LOG_IN} if it is private.",
-    429: "the Hub is limiting requests (HTTP 429). Wait a few minutes, or log in for a higher limit.",
 }
 TRANSIENT_BY_CLASS = {
     "TimeoutException": f"the Hub timed out. {RETRY}",
@@ -55,7 +55,7 @@ TRANSIENT_BY_CLASS = {
     "DecodingError": f"the Hub's answer arrived damaged. {RETRY}",
 }
 SHORT_DOWNLOAD = "Consistency check failed"
-XET_FAILURE = re.compile(r"CAS service error|Data processing error")
+XET_FAILURE = re.compile(r"CAS (service|client) error|(Data processing|File reconstruction|Task) error", re.IGNORECASE)
 
 
 class HubUnreachableError(CosyExportError):
@@ -69,17 +69,36 @@ def hub_errors(repo: str, doing: str) -> Iterator[None]:
     Inside, the client's download timeouts are at most `TIMEOUTS_S`.
     """
     try:
-        with _bounded_timeouts():
+        with _bounded_timeouts(), redacted_logs("huggingface_hub"):
             yield
     except CosyExportError:
         raise
     except Exception as error:
         if (explanation := _explain(error)) is None:
             raise
-        is_outage = is_transient(error) or type(error).__name__ == "OfflineModeIsEnabled"
+        is_outage = _is_transient(error) or type(error).__name__ == "OfflineModeIsEnabled"
         kind = HubUnreachableError if is_outage else CosyExportError
         # Not chained: the client's own message may quote a signed URL or a header.
         raise kind(f"Cannot {doing} {repo}: {explanation}") from None
+
+
+@contextmanager
+def redacted_logs(library: str) -> Iterator[None]:
+    """A client's own warnings quote the signed URLs that it retries."""
+
+    def redact(record: logging.LogRecord) -> bool:
+        record.msg = redacted(record.getMessage())
+        record.args = ()
+        return True
+
+    handlers = list(logging.getLogger(library).handlers)
+    for handler in handlers:
+        handler.addFilter(redact)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(redact)
 
 
 @contextmanager
@@ -98,21 +117,24 @@ def _bounded_timeouts() -> Iterator[None]:
 
 
 def with_retries(call: Callable[[], T], *, within_s: float = math.inf) -> T:
-    """Call again, a few times, after a failure that may pass and came `within_s`. Use it inside `hub_errors`."""
+    """Call again, a few times, after a failure that may pass and came `within_s`. Use it inside `hub_errors`.
+
+    The client retries neither a look-up nor a commit.
+    """
     start = time.monotonic()
     for wait in RETRY_WAITS_S:
         try:
             return call()
         except Exception as error:
-            if not is_transient(error) or time.monotonic() - start > within_s:
+            wait = max(wait, _asked_wait_s(error))
+            if not _is_transient(error) or wait > LONGEST_WAIT_S or time.monotonic() - start > within_s:
                 raise
-            wait = min(max(wait, _retry_after(error)), LONGEST_WAIT_S)
         log.info("The Hub did not answer properly; trying again in %g s", wait)
         time.sleep(wait)
     return call()
 
 
-def is_transient(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether the Hub is out of reach or overloaded, as opposed to having refused."""
     if _by_class(error, BY_CLASS) or _is_disk_full(error):
         return False
@@ -130,6 +152,8 @@ def _explain(error: BaseException) -> str | None:
         return _explain_status(response.status_code, error)
     if known := _by_class(error, TRANSIENT_BY_CLASS):
         return known
+    if XET_FAILURE.search(str(error)):
+        return f"the Hub's Xet storage failed. {RETRY} If it fails again, set HF_HUB_DISABLE_XET=1."
     if _is_broken_transfer(error):
         return f"the transfer was cut short. {RETRY}"
     if isinstance(error, UnicodeEncodeError) and str(error.object).startswith("Bearer "):
@@ -137,16 +161,19 @@ def _explain(error: BaseException) -> str | None:
     if isinstance(error, json.JSONDecodeError):
         return BY_CLASS["FileMetadataError"]
     if isinstance(error, OSError):
-        return f"{_redacted(str(error))}. Check that HF_HOME and the output can be written, then try again."
+        return f"{redacted(str(error))}. Check that HF_HOME and the output can be written, then try again."
     return None
 
 
 def _explain_status(status: int, error: BaseException) -> str:
     if status in BY_STATUS:
         return BY_STATUS[status]
+    if status == 429:
+        wait = f"{seconds} seconds" if (seconds := _asked_wait_s(error)) else "a few minutes"
+        return f"the Hub is limiting requests (HTTP 429). Wait {wait}, or log in for a higher limit."
     if status >= 500:
         return f"the Hub is down or failing (HTTP {status}). Try again later."
-    reason = _redacted(str(getattr(error, "server_message", None) or "no reason given"))
+    reason = redacted(str(getattr(error, "server_message", None) or "no reason given"))
     return f"the Hub rejected the request (HTTP {status}: {reason}). Correct that, then try again."
 
 
@@ -166,10 +193,17 @@ def _response(error: BaseException) -> Any:
     return next((response for response in responses if response is not None), None)
 
 
-def _retry_after(error: BaseException) -> float:
-    response = _response(error)
-    seconds = "" if response is None else response.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdecimal() else 0.0
+def _asked_wait_s(error: BaseException) -> int:
+    """As in the client, a used-up `RateLimit` wins over `Retry-After`."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (response := _response(error)) is None:
+        return 0
+    limit = parse_ratelimit_headers(response.headers)
+    if response.status_code == 429 and limit and limit.remaining == 0:
+        return limit.reset_in_seconds
+    seconds = response.headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdecimal() else 0
 
 
 def _is_disk_full(error: BaseException) -> bool:
@@ -181,7 +215,7 @@ def _is_broken_transfer(error: BaseException) -> bool:
     return SHORT_DOWNLOAD in str(error) or XET_FAILURE.search(str(error)) is not None
 
 
-def _redacted(text: str) -> str:
+def redacted(text: str) -> str:
     from huggingface_hub import get_token
 
     if token := get_token():

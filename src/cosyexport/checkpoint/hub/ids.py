@@ -1,0 +1,31 @@
+"""Whether a name means a repository or a folder."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from cosyexport.errors import CosyExportError
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def is_hub_id(name: object, revision: str | None = None, *, expected: bool = False) -> bool:
+    """`a/b` is a mistyped path where `a` is a folder, unless an id is `expected` or a revision is given."""
+    if not isinstance(name, str) or not HUB_ID.fullmatch(name):
+        if revision is not None:
+            raise CosyExportError(f"--revision applies to a Hugging Face id, which {name} is not. Leave it out.")
+        return False
+    return revision is not None or not os.path.lexists(name if expected else name.split("/")[0])
+
+
+def check_repo_id(repo: str) -> None:
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+    try:
+        validate_repo_id(repo)
+        valid = "/" in repo and repo == repo.strip()
+    except HFValidationError:
+        valid = False
+    if not valid:
+        raise CosyExportError(f"{repo!r} is not a repository id. Write it as owner/name.")

@@ -1,0 +1,113 @@
+"""One commit of a Hugging Face repository.
+
+`snapshot_download` would not do: it checks no hash, uses the cache when the Hub refuses access, waits for minutes on a
+silent Hub, and moves the cached branch before the new files have arrived.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from cosyexport.checkpoint.hub.errors import HubUnreachableError, hub_errors, with_retries
+from cosyexport.errors import CosyExportError
+from cosyexport.files import files_in, sha256_of, write_atomically
+from cosyexport.progress import log, step
+
+SHA256 = re.compile(r"[0-9a-f]{64}")  # the ETag of a large file
+COMMIT = re.compile(r"[0-9a-f]{40}")
+# The client resumes a stalled download several times by itself: a failure that took longer has had its retries.
+RETRY_DOWNLOAD_WITHIN_S = 30.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    revision: str
+    commit: str
+    sizes: dict[str, int | None]  # bytes, by file name
+    private: bool = False
+    outage: CosyExportError | None = None  # why only the cache can be used
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Download into the client's cache what is missing or cut short there, and return the commit's folder."""
+        folder = _cache(self.repo) / "snapshots" / self.commit
+        for name in names:
+            path = folder / name
+            if path.is_file() and self.sizes[name] in (None, path.stat().st_size):
+                continue
+            with step(downloading(name, self.sizes[name])):
+                _, etag = download(self.repo, self.commit, name, force=path.exists())
+            if SHA256.fullmatch(etag) and sha256_of(path) != etag:
+                path.resolve().unlink()
+                path.unlink(missing_ok=True)
+                raise CosyExportError(
+                    f"{name} from {self.repo} arrived damaged: its SHA-256 is not the Hub's. Run the command again."
+                )
+        return folder
+
+    def remember(self) -> None:
+        """Point the cache's revision at this commit. Done last, so that a broken update leaves the old one usable."""
+        ref = _cache(self.repo) / "refs" / self.revision
+        if self.revision != self.commit:
+            with suppress(OSError, CosyExportError):  # a shared cache may be read-only
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(ref, self.commit)
+
+
+def downloading(name: str, size: int | None) -> str:
+    return f"Downloading {name} ({size / 1e6:.1f} MB)" if size else f"Downloading {name}"
+
+
+def look_up(repo: str, revision: str | None = None, doing: str = "download") -> Snapshot:
+    """Ask the Hub what `revision` holds now. `doing` is the verb of an error's message."""
+    from huggingface_hub import model_info
+
+    revision = revision or constants.DEFAULT_REVISION
+    with hub_errors(repo, doing):
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = with_retries(lambda: model_info(repo, revision=revision, files_metadata=True, timeout=timeout))
+    if not (info.sha and COMMIT.fullmatch(info.sha)):
+        raise CosyExportError(f"Cannot {doing} {repo}: the server names no commit. Check HF_ENDPOINT and any proxy.")
+    sizes = {file.rfilename: file.size for file in info.siblings or []}
+    return Snapshot(repo, revision, info.sha, sizes, bool(info.private))
+
+
+def find_snapshot(repo: str, revision: str | None) -> Snapshot:
+    """`look_up`, or what the cache holds if the Hub is out of reach."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return look_up(repo, revision)
+    except HubUnreachableError as outage:
+        try:
+            folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*"))
+        except OSError:
+            raise outage from None
+        log.warning("The Hub is out of reach: using the cached %s at %s", repo, folder.name)
+        sizes = dict.fromkeys(files_in(folder))
+        return Snapshot(repo, revision or constants.DEFAULT_REVISION, folder.name, sizes, outage=outage)
+
+
+def download(repo: str, commit: str, name: str, folder: str | None = None, force: bool = False) -> tuple[Path, str]:
+    """One file, into `folder` or the client's cache. Returns its path and the Hub's ETag for it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    with hub_errors(repo, f"download {name} from"):
+        # Asked here first, because the client would wait for minutes on a Hub that does not answer.
+        url = hf_hub_url(repo, name, revision=commit)
+        etag = with_retries(lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)).etag
+        path = with_retries(
+            lambda: hf_hub_download(repo, name, revision=commit, local_dir=folder, force_download=force),
+            within_s=RETRY_DOWNLOAD_WITHIN_S,
+        )
+    return Path(path), etag or ""
+
+
+def _cache(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repo.replace('/', '--')}"
