@@ -13,6 +13,7 @@ from cosyexport.cli.benchmarking import _lines
 from cosyexport.models.as_graphs import FUNCTIONS
 
 
+@pytest.mark.slow
 def test_bench_reports_what_it_measured_and_nothing_else(fp32_bundle, monkeypatch):
     monkeypatch.setattr(bench, "SPEECH_TOKENS", 30)
     results = json.loads(run("bench", fp32_bundle, "-c", 1, "-c", 2, "--rounds", 1, "--json", "--device", "cpu").stdout)
@@ -24,8 +25,8 @@ def test_bench_reports_what_it_measured_and_nothing_else(fp32_bundle, monkeypatc
     assert "unrepresentative" in "\n".join(_lines(results))
 
 
-def test_bad_options(fp32_bundle):
-    assert "--rounds" in refused("bench", fp32_bundle, "--rounds", 0)
+def test_bad_options():
+    assert "--rounds" in refused("bench", "bundle", "--rounds", 0)
 
 
 @pytest.mark.parametrize(("seconds", "underruns"), [(100.0, 0), (1e-4, 2 * 3 * 2)])
@@ -41,6 +42,7 @@ def test_a_chunk_that_comes_after_the_last_has_played_is_an_underrun(seconds, un
     assert 0 < load.audio_per_s <= 3 * seconds / 0.01
 
 
+@pytest.mark.slow
 def test_the_floors_count_the_products_that_the_reference_does(fp32_bundle):
     contents = Contents.open(fp32_bundle)
     reference, ceilings = contents.reference(), Ceilings(bytes_per_s=1e3, flops=1e3, weight_bytes=1)

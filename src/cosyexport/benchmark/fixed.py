@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-import gc
-import platform
-import resource
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from cosyexport.artifacts.assembly import reference_pipeline
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.ladder import own_stream
 from cosyexport.artifacts.loading import Runtime, find_bundle, load_runtime
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
+from cosyexport.benchmark import probes
 from cosyexport.benchmark.clients import Load, measure_load
+from cosyexport.benchmark.probes import ESTIMATOR_FRAMES, median_ms
 from cosyexport.benchmark.roofline import Ceilings
-from cosyexport.bundle.versions import tool_versions
 from cosyexport.engines.backends import Backend, available_backends
-from cosyexport.engines.runner import Runner
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import bar, step
-from cosyexport.runtime.cuda_graphs import CudaGraphs
 from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.synthesizer import Synthesizer
 
-VOICE_SECONDS, TEXT_TOKENS, SPEECH_TOKENS = 4, 40, 250
+VOICE_SECONDS = 4
+TEXT_TOKENS = 40
+SPEECH_TOKENS = 250
 TEXT = "By morning the river had fallen, and the ferry ran again. " * 8
-ESTIMATOR_FRAMES, VOCODER_FRAMES = (500, 3000), 500
+VOCODER_FRAMES = 500
 CONCURRENCIES = 1, 4, 8, 16
-RELEASED_FRONTEND_BYTES = 10**8  # a release's prompt encoders weigh far more, and a stand-in's far less
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ class _Workload:
 
     def __init__(self, tts: Synthesizer, runtime: Runtime) -> None:
         frontend = runtime.frontend
-        self.runners = runtime.pipeline.runners
+        self._runtime = runtime
         self.tts = tts
         wave, self._rate = read_audio(RECORDING)
         self._recording = np.resize(wave.numpy(), VOICE_SECONDS * self._rate)
@@ -80,52 +74,29 @@ class _Workload:
 
         A `slow` talker's 250 tokens take seconds and warm it up on the way, so they get no run beforehand.
         """
-        tts, voice, flow = self.tts, self.voice, self.runners["flow"]
+        tts = self.tts
+        voice = self.voice
         talk = partial(tts.tokens, self.text, voice, seed=0)
         mel = tts.mel(tokens := np.resize(talk(min_tokens=10, max_tokens=10), SPEECH_TOKENS), voice)
-        lengths = [frames for frames in ESTIMATOR_FRAMES if frames <= flow.spec.longest("frames")]
-        return {f"estimator_{frames}": _estimator_ms(flow, frames, repeats) for frames in lengths} | {
-            "flow": _median_ms(lambda: tts.mel(tokens, voice), repeats),
-            f"vocoder_{VOCODER_FRAMES}": _median_ms(lambda: tts.vocode(mel), 4 * repeats),
-            "talker_token": _median_ms(lambda: talk(**self.count), repeats, not slow) / SPEECH_TOKENS,
-            "utterance": _median_ms(lambda: next(self.offline(0)), repeats, not slow),
+        return probes.estimator_steps_ms(self._runtime, repeats) | {
+            "flow": median_ms(lambda: tts.mel(tokens, voice), repeats),
+            f"vocoder_{VOCODER_FRAMES}": median_ms(lambda: tts.vocode(mel), 4 * repeats),
+            "talker_token": median_ms(lambda: talk(**self.count), repeats, not slow) / SPEECH_TOKENS,
+            "utterance": median_ms(lambda: next(self.offline(0)), repeats, not slow),
         }
 
 
-def _median_ms(work: Callable[[], object], repeats: int, warm_up: bool = True) -> float:
-    if warm_up:
-        work()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds)
-
-
-def _estimator_ms(runner: Runner, frames: int, repeats: int) -> float:
-    """A step of two rows, unpadded, among others that follow each other as the solver's do."""
-    steps, sizes = 10 if runner.device.type == "cuda" else 1, {"rows": 2, "frames": frames}
-    with own_stream(runner.device):
-        inputs = {tensor.name: torch.randn(tensor.sized(sizes), device=runner.device) for tensor in runner.spec.inputs}
-        inputs |= {"visible": torch.full_like(inputs["visible"], frames).int(), "step": inputs["step"].zero_().int()}
-        replay = CudaGraphs(runner.capturable)
-
-        def solve() -> None:
-            *_, (velocity,) = (replay("step", lambda: (runner(inputs)["velocity"],)) for _ in range(steps))
-            velocity.cpu()
-
-        return _median_ms(solve, repeats) / steps
+def check_rounds(rounds: int, concurrency: Sequence[int]) -> None:
+    if rounds < 1 or not concurrency or min(concurrency) < 1:
+        raise CosyExportError("--rounds and each --concurrency must be 1 or more.")
 
 
 def run_bench(bench: Bench) -> dict[str, Any]:
-    if bench.rounds < 1 or not bench.concurrency or min(bench.concurrency) < 1:
-        raise CosyExportError("--rounds and each --concurrency must be 1 or more.")
+    check_rounds(bench.rounds, bench.concurrency)
     backend = available_backends(bench.backend, bench.device)[0]
     contents = find_bundle(bench.bundle, keys=[backend.key])
     results = _time_bundle(bench, contents, backend)
-    gc.collect()
-    torch.cuda.empty_cache()
+    probes.release_memory(backend.device)
     baseline = _time_reference(contents, backend, bench.rounds) if bench.baseline else {}
     ceilings = Ceilings.measure(backend.device)
     floors = _floors(ceilings, contents, results["workload"]["voice_tokens"])
@@ -133,8 +104,7 @@ def run_bench(bench: Bench) -> dict[str, Any]:
         name: {"ms": ms, "baseline_ms": baseline.get(name), "floor_ms": floors[name]}
         for name, ms in results["stages"].items()
     }
-    versions = tool_versions() | {"python": platform.python_version(), "backend": backend.library}
-    machine = {"device": backend.device_name, "versions": versions, **asdict(ceilings)}
+    machine = probes.describe_machine(backend) | asdict(ceilings)
     return {"headline": _headline(results), "machine": machine, **results}
 
 
@@ -146,21 +116,16 @@ def _time_bundle(bench: Bench, contents: Contents, backend: Backend) -> dict[str
         tts.warm_up()
         seconds = {"load": loaded - start, "warm_up": time.perf_counter() - loaded}
         workload = _Workload(tts, runtime)
-        plans = [(mode, count) for mode in ("streaming", "offline") for count in bench.concurrency]
+        wanted = [(mode, count) for mode in ("streaming", "offline") for count in bench.concurrency]
         loads = [
-            measure_load(getattr(workload, mode), mode, count, bench.rounds) for mode, count in bar(plans, "Loads")
+            measure_load(getattr(workload, mode), mode, count, bench.rounds) for mode, count in bar(wanted, "Loads")
         ]
-        memory = _memory_gb(backend.device)
+        memory = {"gpu": probes.gpu_memory_gb(backend.device), "host": probes.host_memory_gb()}
         with step("Timing each stage"):
             stages = workload.stages(bench.rounds)
         numbers = iter(range(1, 2**31))
-        encoder = contents.bundle.manifest.under("frontend").values()
         return {
-            "bundle": {
-                "source": contents.bundle.manifest.source.name,
-                **contents.options.to_json(),
-                "rungs": tts.precisions,
-            },
+            "bundle": probes.describe_bundle(contents, runtime),
             "workload": {
                 "voice_tokens": len(workload.voice.tokens),
                 "text_tokens": len(workload.text),
@@ -173,8 +138,8 @@ def _time_bundle(bench: Bench, contents: Contents, backend: Backend) -> dict[str
             "loads": [asdict(load) for load in loads],
             "memory_gb": memory,
             "new_voice": {
-                "ms": _median_ms(lambda: workload.new_voice(next(numbers)), bench.rounds),
-                "representative": sum(entry.size for entry in encoder) > RELEASED_FRONTEND_BYTES,
+                "ms": median_ms(lambda: workload.new_voice(next(numbers)), bench.rounds),
+                "representative": probes.has_released_size_encoders(contents),
             },
         }
 
@@ -187,23 +152,11 @@ def _time_reference(contents: Contents, backend: Backend, rounds: int) -> dict[s
         return _Workload(reference, runtime).stages(max(1, rounds // 4), slow=True)
 
 
-def _memory_gb(device: torch.device) -> dict[str, float | None]:
-    """This process's peak on the host. On the GPU, all that any process has in use, with PyTorch's part at its peak."""
-    gpu = None
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        gpu = (total - free - torch.cuda.memory_reserved(device) + torch.cuda.max_memory_reserved(device)) / 1e9
-    unit = 1 if platform.system() == "Darwin" else 1024
-    return {
-        "gpu": gpu,
-        "host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9,
-    }
-
-
 def _floors(ceilings: Ceilings, contents: Contents, voice_tokens: int) -> dict[str, float]:
     dims = contents.dims
     frames = (voice_tokens + SPEECH_TOKENS) * dims.flow.frames_per_token
-    talker, vocoder = ceilings.talker_ms(dims), ceilings.vocoder_ms(dims, VOCODER_FRAMES)
+    talker = ceilings.talker_ms(dims)
+    vocoder = ceilings.vocoder_ms(dims, VOCODER_FRAMES)
     flow = dims.flow.steps * ceilings.estimator_ms(dims, frames)
     floors = {"talker_token": talker, "flow": flow, f"vocoder_{VOCODER_FRAMES}": vocoder}
     floors["utterance"] = SPEECH_TOKENS * talker + flow + vocoder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ import click
 from cosyexport.cli.group import backend_options, main
 from cosyexport.cli.speaking import check_combination
 from cosyexport.errors import CosyExportError
-from cosyexport.serving.settings import API_KEY_VARIABLE
+from cosyexport.serving.settings import API_KEY_VARIABLE, check_api_key
 from cosyexport.tables import columns
 
 STAGES = {
@@ -23,13 +24,32 @@ STAGES = {
     "vocoder_500": "vocoder, 500 frames",
     "utterance": "one utterance",
 }
-URL_ONLY = "voice", "model", "tokens"
-BUNDLE_ONLY = "backend", "device", "baseline", "batch_invariant"
+LOADS = "known_1", "known_16", "known_64", "exact_16", "offline_64", "recorded_1", "recorded_16"
+NEEDS = {"voice": "url", "model": "url", "tokens": "url", "loads": "traffic", "seconds": "traffic"}
+EXCLUDES = {
+    "url": ("backend", "device", "baseline", "batch_invariant"),
+    "traffic": ("concurrency", "rounds", "baseline", "voice", "tokens"),
+}
+TINY_ENCODERS = "unrepresentative: this bundle's prompt encoders are far smaller than the released ones"
+LOAD_COLUMNS = {
+    "name": ("load", "s"),
+    "mode": ("mode", "s"),
+    "concurrency": ("clients", "d"),
+    "audio_per_s": ("audio s / s", ".1f"),
+    "rtf": ("real-time factor", ".4f"),
+    "first_audio_p50_ms": ("first audio p50 ms", ".0f"),
+    "first_audio_p95_ms": ("p95 ms", ".0f"),
+    "underruns": ("underruns", "d"),
+    "gpu_gb": ("GPU GB", ".1f"),
+}
 
 
 @main.command()
 @click.argument("bundle", required=False)
 @backend_options
+@click.option("--traffic", is_flag=True, help="Time sustained, varied traffic in place of the fixed workload.")
+@click.option("--load", "loads", multiple=True, type=click.Choice(LOADS), help="With --traffic: only this load. [all]")
+@click.option("--seconds", default=8.0, help="With --traffic: how long each load is measured.")
 @click.option("--concurrency", "-c", multiple=True, type=int, default=(1, 4, 8, 16), help="Give it once for each load.")
 @click.option("--rounds", default=5, help="How often each measurement is repeated.")
 @click.option("--baseline/--no-baseline", default=True, help="Time the PyTorch reference too.")
@@ -39,24 +59,56 @@ BUNDLE_ONLY = "backend", "device", "baseline", "batch_invariant"
 @click.option("--model", help="With --url: the model's name. [the first that the server lists]")
 @click.option("--tokens", default=250, type=click.IntRange(0), help="With --url: speech tokens; 0 leaves it open.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
-def bench(as_json: bool, url: str | None, **given: Any) -> None:
-    """Time each stage, first audio and throughput: a 4 s voice, 40 text tokens, 10 s of speech.
+def bench(as_json: bool, traffic: bool, **given: Any) -> None:
+    """Time first audio and throughput, of a bundle or a server.
 
-    With --url, BUNDLE is optional: its tokenizer cuts the text to the same 40 tokens.
+    The fixed workload is a 4 s voice, 40 text tokens and 10 s of speech; on a bundle, each stage is timed too.
+
+    With --traffic, voices last 3 to 8 s and requests 2 to 8 s, and each client sends its next request when its last
+    has ended. A load's name gives its voices (known, or a new recording each time) and its number of clients.
+
+    With --url, BUNDLE is optional: its tokenizer cuts the texts to the same lengths as in process.
     """
-    check_combination(dict.fromkeys(URL_ONLY, "url"), {"url": BUNDLE_ONLY})
-    if url is None and given["bundle"] is None:
+    check_combination(NEEDS, EXCLUDES)
+    if given["url"] is None and given["bundle"] is None:
         raise CosyExportError("There is nothing to time. Give BUNDLE, or a server with --url.")
-    from cosyexport.benchmark.fixed import Bench, run_bench
-    from cosyexport.serving.url_bench import UrlBench, run_url_bench
+    from cosyexport.benchmark import fixed, in_process, served
 
-    options = {name: value for name, value in given.items() if name not in (URL_ONLY if url is None else BUNDLE_ONLY)}
-    if url is None:
-        results, lines = run_bench(Bench(**options)), _lines
+    def filled(options: Any) -> Any:
+        return options(**{field.name: given[field.name] for field in fields(options)})
+
+    if given["url"] is not None:
+        given["api_key"] = os.environ.get(API_KEY_VARIABLE) or None
+        check_api_key(given["api_key"])
+        if traffic:
+            results = served.run_url_traffic(filled(served.UrlTrafficBench))
+        else:
+            results = served.run_url_bench(filled(served.UrlBench))
+    elif traffic:
+        results = in_process.run_traffic(filled(in_process.TrafficBench))
     else:
-        key = os.environ.get(API_KEY_VARIABLE) or None
-        results, lines = run_url_bench(UrlBench(url, **options, api_key=key)), _url_lines
+        results = fixed.run_bench(filled(fixed.Bench))
+    lines = _traffic_lines if traffic else _url_lines if given["url"] else _lines
     click.echo(json.dumps(results, indent=1) if as_json else "\n".join(lines(results)))
+
+
+def _traffic_lines(results: dict[str, Any]) -> Iterator[str]:
+    yield f"{results['model']} at {results['url']}\n" if "url" in results else _setup(results)
+    yield load_table(results["loads"]) + "\n"
+    if refusals := sum(load["refusals"] for load in results["loads"]):
+        yield f"Requests were refused {refusals} times and sent again. The wait is part of their first audio."
+    for name in ("estimator_500", "estimator_3000"):
+        if ms := results["headline"][f"{name}_ms"]:
+            yield f"{STAGES[name].capitalize()}: {ms:.2f} ms."
+    if results["workload"].get("released_size_encoders") is False:
+        yield f"The recorded loads are {TINY_ENCODERS}."
+
+
+def _setup(results: dict[str, Any]) -> str:
+    machine = results["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    rungs = ", ".join(f"{graph} {rung}" for graph, rung in results["bundle"]["rungs"].items())
+    return f"{machine['device']}; {versions}\n{rungs}\n"
 
 
 def _url_lines(results: dict[str, Any]) -> Iterator[str]:
@@ -65,34 +117,28 @@ def _url_lines(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
-    machine, memory, voice = results["machine"], results["memory_gb"], results["new_voice"]
-    yield f"{machine['device']}; " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    yield ", ".join(f"{graph} {rung}" for graph, rung in results["bundle"]["rungs"].items()) + "\n"
+    memory = results["memory_gb"]
+    voice = results["new_voice"]
+    yield _setup(results)
     stages = [_stage_row(label, results["stages"][name]) for name, label in STAGES.items() if name in results["stages"]]
     yield columns([("stage", "ms", "PyTorch ms", "faster by", "floor ms", "above floor"), *stages]) + "\n"
     yield load_table(results["loads"]) + "\n"
     gpu = f"{memory['gpu']:.1f} GB on the GPU, " if memory["gpu"] else ""
     yield f"Peak memory: {gpu}{memory['host']:.1f} GB on the host."
     yield f"Start: {results['start_s']['load']:.1f} s to load, {results['start_s']['warm_up']:.1f} s to warm up."
-    caveat = "" if voice["representative"] else " (unrepresentative: a stand-in's prompt encoders are tiny)"
+    caveat = "" if voice["representative"] else f" ({TINY_ENCODERS})"
     yield f"A new voice: {voice['ms']:.0f} ms{caveat}."
 
 
 def _stage_row(label: str, stage: dict[str, Any]) -> tuple[str, ...]:
-    ms, baseline, floor = stage["ms"], stage["baseline_ms"], stage["floor_ms"]
+    ms = stage["ms"]
+    baseline = stage["baseline_ms"]
+    floor = stage["floor_ms"]
     compared = (f"{baseline:.2f}", f"{baseline / ms:.1f}x") if baseline else ("-", "-")
     return label, f"{ms:.2f}", *compared, f"{floor:.3g}", f"{ms / floor:.1f}x"
 
 
 def load_table(loads: list[dict[str, Any]]) -> str:
-    formats = {
-        "mode": ("mode", "s"),
-        "concurrency": ("requests", "d"),
-        "audio_per_s": ("audio s / s", ".1f"),
-        "rtf": ("real-time factor", ".4f"),
-        "first_audio_p50_ms": ("first audio p50 ms", ".0f"),
-        "first_audio_p95_ms": ("p95 ms", ".0f"),
-        "underruns": ("underruns", "d"),
-    }
+    formats = {field: form for field, form in LOAD_COLUMNS.items() if loads[0].get(field) is not None}
     rows = [[format(load[field], spec) for field, (_, spec) in formats.items()] for load in loads]
     return columns([[title for title, _ in formats.values()], *rows])

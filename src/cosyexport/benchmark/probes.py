@@ -1,0 +1,94 @@
+"""What both benchmarks measure beside their loads: the estimator's step, memory, and the machine itself."""
+
+from __future__ import annotations
+
+import gc
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.ladder import own_stream
+from cosyexport.artifacts.loading import Runtime
+from cosyexport.bundle.versions import tool_versions
+from cosyexport.engines.backends import Backend
+from cosyexport.engines.runner import Runner
+from cosyexport.runtime.cuda_graphs import CudaGraphs
+
+ESTIMATOR_FRAMES = 500, 3000
+RELEASED_FRONTEND_BYTES = 10**8  # a release's prompt encoders weigh far more, and a tiny stand-in's far less
+
+
+def median_ms(work: Callable[[], object], repeats: int, warm_up: bool = True) -> float:
+    if warm_up:
+        work()
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds)
+
+
+def estimator_steps_ms(runtime: Runtime, repeats: int) -> dict[str, float]:
+    """One step of the flow's runner at each length that the bundle allows. No request may be running."""
+    flow = runtime.pipeline.runners["flow"]
+    lengths = [frames for frames in ESTIMATOR_FRAMES if frames <= flow.spec.longest("frames")]
+    return {f"estimator_{frames}": _estimator_ms(flow, frames, repeats) for frames in lengths}
+
+
+def _estimator_ms(runner: Runner, frames: int, repeats: int) -> float:
+    """A step of two rows, unpadded, among others that follow each other as the solver's do."""
+    steps = 10 if runner.device.type == "cuda" else 1
+    sizes = {"rows": 2, "frames": frames}
+    with own_stream(runner.device):
+        inputs = {tensor.name: torch.randn(tensor.sized(sizes), device=runner.device) for tensor in runner.spec.inputs}
+        inputs |= {"visible": torch.full_like(inputs["visible"], frames).int(), "step": inputs["step"].zero_().int()}
+        graphs = CudaGraphs(runner.capturable)
+
+        def solve() -> None:
+            *_, (velocity,) = (graphs("step", lambda: (runner(inputs)["velocity"],)) for _ in range(steps))
+            velocity.cpu()
+
+        return median_ms(solve, repeats) / steps
+
+
+def gpu_memory_gb(device: torch.device) -> float | None:
+    """All that any process has in use on the card, with PyTorch's part at its peak."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free - torch.cuda.memory_reserved(device) + torch.cuda.max_memory_reserved(device)) / 1e9
+
+
+def host_memory_gb() -> float:
+    """This process's peak."""
+    unit = 1 if platform.system() == "Darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def release_memory(device: torch.device) -> None:
+    """Free what a closed runtime held, so that the next one's peak is its own."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def describe_machine(backend: Backend) -> dict[str, Any]:
+    versions = tool_versions() | {"python": platform.python_version(), "backend": backend.library}
+    return {"device": backend.device_name, "versions": versions}
+
+
+def describe_bundle(contents: Contents, runtime: Runtime) -> dict[str, Any]:
+    return {"source": contents.bundle.manifest.source.name, **contents.options.to_json(), "rungs": runtime.precisions}
+
+
+def has_released_size_encoders(contents: Contents) -> bool:
+    """Whether the time for a new voice says anything about the released model."""
+    return sum(entry.size for entry in contents.bundle.manifest.under("frontend").values()) > RELEASED_FRONTEND_BYTES

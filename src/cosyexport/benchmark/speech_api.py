@@ -1,0 +1,99 @@
+"""A client of any server that speaks OpenAI's `POST /v1/audio/speech`."""
+
+from __future__ import annotations
+
+import base64
+import io
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+import numpy as np
+import soundfile
+
+from cosyexport.errors import BusyError, CosyExportError
+
+PCM_RATE = 24000  # Hz, as OpenAI defines `pcm`
+TIMEOUT_S = 300
+REMEDIES = {
+    401: "Set COSYEXPORT_API_KEY.",
+    429: "Use fewer clients, or raise the server's --max-queue.",
+    503: "Wait until it is ready.",
+}
+
+
+class SpeechApi:
+    """Spoken to directly: no proxy, and no redirect that would take the key elsewhere."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise CosyExportError(f"--url is {url}. Give one like http://127.0.0.1:8000.")
+        self.root = url.rstrip("/").removesuffix("/audio/speech").removesuffix("/v1") + "/v1"
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            verify=ssl.create_default_context(),
+            timeout=TIMEOUT_S,
+            # Each request opens a connection of its own, as separate users' requests do.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def first_model(self) -> str:
+        with self._ask("GET", "/models") as response:
+            response.read()
+            try:
+                return str(response.json()["data"][0]["id"])
+            except (ValueError, LookupError, TypeError) as error:
+                raise CosyExportError(f"{self.root}/models lists no model. Name it with --model.") from error
+
+    def speak(self, body: dict[str, Any], streaming: bool) -> Iterator[float]:
+        """The seconds of audio in each block that arrives."""
+        body = body | {"response_format": "pcm"} | ({"stream_format": "audio"} if streaming else {})
+        with self._ask("POST", "/audio/speech", json=body) as response:
+            rate = int(response.headers.get("X-Sample-Rate", PCM_RATE))
+            kind = response.headers.get("Content-Type", "").partition(";")[0]
+            blocks = response.iter_bytes() if streaming else iter([response.read()])
+            block = next(blocks, b"")
+            if not block or block.startswith((b"RIFF", b"event:", b"data:")) or kind.endswith(("json", "html", "mpeg")):
+                raise CosyExportError(f"{self.root} did not answer with raw PCM ({kind}). Check that it offers `pcm`.")
+            while block:
+                yield len(block) / (2 * rate)
+                block = next(blocks, b"")
+
+    @contextmanager
+    def _ask(self, method: str, path: str, **content: Any) -> Iterator[httpx.Response]:
+        url = self.root + path
+        try:
+            with self._client.stream(method, url, **content) as response:
+                if not response.is_success:
+                    response.read()
+                    remedy = REMEDIES.get(response.status_code, "Check --url, --model, --voice and --tokens.")
+                    kind = BusyError if response.status_code == httpx.codes.TOO_MANY_REQUESTS else CosyExportError
+                    raise kind(f"{url} answered {response.status_code}: {response.text[:500]!r}. {remedy}")
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise CosyExportError(
+                f"{url} gave no complete answer ({error!r}). Check --url and the server."
+            ) from error
+
+
+def wav_bytes(samples: np.ndarray, rate: int) -> bytes:
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, "PCM_16", format="WAV")
+    return file.getvalue()
+
+
+def recording_fields(samples: np.ndarray, rate: int, transcript: str) -> dict[str, str]:
+    """The fields with which a request brings its own voice."""
+    encoded = base64.b64encode(wav_bytes(samples, rate)).decode("ascii")
+    return {"ref_audio": f"data:audio/wav;base64,{encoded}", "ref_text": transcript}
+
+
+def length_fields(tokens: int) -> dict[str, int]:
+    """The fields that ask for exactly this many speech tokens."""
+    return {"min_tokens": tokens, "max_new_tokens": tokens}

@@ -1,0 +1,21 @@
+import json
+
+import pytest
+from user_commands import refused, run
+
+from cosyexport.benchmark import traffic
+from cosyexport.benchmark.traffic import LOADS, LoadSpec
+
+pytestmark = pytest.mark.slow
+
+
+def test_traffic_on_a_server_that_refuses_some_of_it(serving, monkeypatch):
+    monkeypatch.setattr(traffic, "SPEECH_TOKENS", (14, 21))
+    monkeypatch.setattr(traffic, "VOICE_SECONDS", (0.5, 1.0))
+    monkeypatch.setitem(LOADS, "known_16", LoadSpec(3))
+    asked = "bench", "--traffic", "--url", serving(max_queue=2).url, "--seconds", 0.2
+    results = json.loads(run(*asked, "--load", "known_16", "--load", "recorded_1", "--json").stdout)
+    measured = {name for name, value in results["headline"].items() if value is not None}
+    assert measured == {"known_16_x", "known_16_first_audio_p95_ms", "recorded_1_first_audio_ms", "underruns"}
+    assert results["loads"][0]["refusals"] > 0
+    assert "left_context" in refused(*asked, "--load", "exact_16")
