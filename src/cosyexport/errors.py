@@ -1,6 +1,11 @@
 """The errors that a user can cause. Each message names the cause and the remedy."""
 
 
+def install_advice(extra: str) -> str:
+    """How to get an extra. It names the project by its folder: on a package index, the name is not ours."""
+    return f"Install the extra `{extra}`: run `pip install '.[{extra}]'` in your clone of cosyexport."
+
+
 class CosyExportError(Exception):
     """Something the user must fix. The command line prints it and exits with `exit_status`."""
 

@@ -168,4 +168,4 @@ def test_bad_options_are_refused_before_any_work(command, arguments, message):
 def test_the_extra_is_named(fp32_bundle, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "jiwer" else find(name, *rest))
-    assert "cosyexport[eval]" in refused("eval", fp32_bundle, "meta.lst")
+    assert "pip install '.[eval]" in refused("eval", fp32_bundle, "meta.lst")

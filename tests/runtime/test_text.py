@@ -230,7 +230,7 @@ sys.modules["wetext"] = None
 assert list(normalize_sentences("I have 3. You have 4")) == ["I have 3.", " You have 4."]
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert result.stderr.count("cosyexport[normalize]") == 1
+    assert result.stderr.count("pip install '.[normalize]") == 1
 
 
 @settings(max_examples=150)

@@ -69,7 +69,7 @@ def test_rope_theta_where_transformers_4_misses_it_fails(tiny_folder, golden, tm
     checks = check(part, folder, tiny_folder, golden)
     assert failures(checks) == {("pytorch", "logits")}
     assert (checks[-1].backend, checks[-1].status) == ("transformers", "not run")
-    assert "cosyexport[transformers]" in checks[-1].reason
+    assert "pip install '.[transformers]" in checks[-1].reason
 
 
 def test_a_transformers_that_cannot_start_is_no_verdict(tiny_folder, golden, tmp_path, monkeypatch):

@@ -176,7 +176,7 @@ def _extras() -> Iterator[Finding]:
     for requirement in (metadata.requires("cosyexport") if _version("cosyexport") else None) or ():
         if match := re.match(r"([\w.-]+).*extra == .([\w-]+)", requirement):
             extras.setdefault(match[2], []).append(match[1])
-    for extra in sorted(extras.keys() - {"dev", "tensorrt", "rtx", "onnxruntime-gpu"}):
+    for extra in sorted(extras.keys() - {"dev", "tensorrt", "tensorrt-cu12", "rtx", "rtx-cu12", "onnxruntime-gpu"}):
         if missing := [name for name in extras[extra] if not _version(name)]:
             yield Finding(f"Extra {extra}", f"lacks {', '.join(missing)}", "absent")
         else:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.backends import CPU, chosen_gpu
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, install_advice
 from cosyexport.evaluation.error_rate import count_errors, count_plain_errors, languages_of
 from cosyexport.evaluation.folder import RESULT, EvalFolder
 from cosyexport.evaluation.quality import Baseline, Judges, Result, Score, Thresholds, summarize
@@ -71,7 +71,7 @@ def evaluate(setup: Setup, job: Evaluation) -> Result:
 
 def _require_extra() -> None:
     if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
-        raise CosyExportError(f"`eval` needs {', '.join(missing)}. Install the extra: pip install 'cosyexport[eval]'.")
+        raise CosyExportError(f"`eval` needs {', '.join(missing)}. {install_advice('eval')}")
 
 
 def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:

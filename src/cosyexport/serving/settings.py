@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, install_advice
 
 API_KEY_VARIABLE = "COSYEXPORT_API_KEY"
 TALKER_KEY_VARIABLE = "COSYEXPORT_TALKER_API_KEY"
@@ -44,4 +44,4 @@ def check_api_key(key: str | None) -> None:
 
 def require_extra(extra: str) -> None:
     if missing := [name for name in EXTRAS[extra] if find_spec(name) is None]:
-        raise CosyExportError(f"Serving needs {', '.join(missing)}. Install it: pip install 'cosyexport[{extra}]'.")
+        raise CosyExportError(f"Serving needs {', '.join(missing)}. {install_advice(extra)}")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
+from cosyexport.errors import install_advice
 from cosyexport.progress import log
 from cosyexport.runtime.text.language import Script, likeliest_language, script_of
 from cosyexport.runtime.text.sentences import CLOSERS, END_MARKS, TAG, split_sentences
@@ -119,9 +120,7 @@ def _wetext() -> Any:
         import py3langid  # noqa: F401
         from wetext import Normalizer
     except ImportError as error:
-        log.warning(
-            "Numbers and dates are left as written (%s). Install cosyexport[normalize] to read them out.", error
-        )
+        log.warning("Numbers and dates are left as written (%s). %s", error, install_advice("normalize"))
         return None
     return Normalizer()
 

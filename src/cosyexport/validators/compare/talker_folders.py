@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
 from cosyexport.engines.runner import memory_errors
-from cosyexport.errors import MachineError
+from cosyexport.errors import MachineError, install_advice
 from cosyexport.models.joint_vocab import JointVocab
 from cosyexport.validators.cases.talker_run import TalkerCase
 from cosyexport.validators.checks import Check, Subject, Tolerance
@@ -101,7 +101,7 @@ def _why_no_transformers() -> str:
         from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2ForCausalLM  # noqa: F401
     except Exception as error:
         cause = str(error).partition("\n")[0]
-        return f"transformers cannot be imported ({cause}): pip install --upgrade 'cosyexport[transformers]'"
+        return f"transformers cannot be imported ({cause}). {install_advice('transformers')}"
     return ""
 
 
