@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from cosyexport.bundle.hub.card import Credit, render_card, text
+from cosyexport.bundle.hub.card import Credit, render_card
 from cosyexport.bundle.manifest import Manifest, Source
+from cosyexport.tables import markdown_text
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -38,7 +39,7 @@ def test_names_stay_text(name):
 
 @given(st.text("a 1\\`*_[]()<>|&#;!~:/\n", min_size=1))
 def test_text_renders_as_itself(value):
-    cell = MARKDOWN.parse(f"| h |\n|---|\n| x{text(value)} |")[-5]
+    cell = MARKDOWN.parse(f"| h |\n|---|\n| x{markdown_text(value)} |")[-5]
     assert [(child.type, child.content) for child in cell.children] == [("text", "x" + " ".join(value.split()))]
 
 

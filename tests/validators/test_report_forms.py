@@ -13,8 +13,11 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from PIL import Image
 
 from cosyexport.artifacts.contents import Contents
+from cosyexport.checkpoint.config.read import read_dims
+from cosyexport.checkpoint.families import FAMILIES
 from cosyexport.files import without_paths
 from cosyexport.models.peaks import Peaks
 from cosyexport.validators.cases.store import SCENES
@@ -148,3 +151,11 @@ def test_markup_stays_text_in_the_page(visit, fp16_bundle, tmp_path):
     assert MARKUP in page.inner_text("#audio") and MARKUP in page.inner_text("#faults pre")
     assert "shown as silence" in page.inner_text("#audio")
     assert page.locator("#lengths circle.failed").count() == 2 and page.locator("#headroom .track.fail").count() == 1
+
+
+def test_a_spectrogram_has_its_low_bins_at_the_bottom(tiny_folder):
+    mel = read_dims(tiny_folder, FAMILIES[3]).mel
+    tone = np.sin(2 * np.pi * 200 * np.arange(mel.sample_rate) / mel.sample_rate).astype(np.float32)
+    image = Image.open(io.BytesIO(base64.b64decode(recording(tone, tone, mel).spectrogram.partition(",")[2])))
+    brightness = np.asarray(image.convert("L")).mean(axis=1)
+    assert len(brightness) == mel.bins and brightness.argmax() > 0.8 * mel.bins

@@ -77,9 +77,7 @@ class SpeechApi:
                     raise kind(f"{url} answered {response.status_code}: {response.text[:500]!r}. {remedy}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise CosyExportError(
-                f"{url} gave no complete answer ({error!r}). Check --url and the server."
-            ) from error
+            raise CosyExportError(f"{url} gave no complete answer ({error!r}). Check --url and the server.") from error
 
 
 def wav_bytes(samples: np.ndarray, rate: int) -> bytes:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from cosyexport.errors import CosyExportError
 from cosyexport.files import decode_text
@@ -19,33 +17,23 @@ WEB_PAGE = (b"<!doctype html", b"<html")
 RESTORE = "Download or copy it again."
 CORRECT_OR_RESTORE = "Correct it, or download it again."
 
-# Protocol buffers: wire types, and the fields of ONNX's ModelProto that every model has.
-VARINT, LENGTH_DELIMITED = 0, 2
-GRAPH_FIELD, OPSET_FIELD = 7, 8
-
 
 def damaged(path: Path, cause: str) -> CosyExportError:
     return CosyExportError(f"{path} is truncated or damaged: {cause}. {RESTORE}")
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def check_present(path: Path) -> None:
+    """That the file can be read, and is not one of the placeholders that a failed download leaves."""
     try:
         if path.exists() and not path.is_file():
             raise CosyExportError(f"{path} is not a file. Put the file itself in its place.")
         with path.open("rb") as file:
-            yield file
+            head = file.read(HEAD_BYTES)
     except FileNotFoundError:
         cause = f"it is a link to {path.readlink()}, which is missing" if path.is_symlink() else "the file is missing"
         raise CosyExportError(f"{path}: {cause}. {RESTORE}") from None
     except OSError as error:
         raise CosyExportError(f"{path} cannot be read: {error.strerror}. Check its permissions and its disk.") from None
-
-
-def read_head(path: Path) -> bytes:
-    """The first bytes of a file that is present and is no placeholder for the real one."""
-    with _opened(path) as file:
-        head = file.read(HEAD_BYTES)
     if not head:
         raise damaged(path, "it is empty")
     if head.removeprefix(codecs.BOM_UTF8).startswith(LFS_POINTER):
@@ -54,11 +42,10 @@ def read_head(path: Path) -> bytes:
         raise CosyExportError(
             f"{path} is a web page, not the file itself. Download it again, from the raw file's link."
         )
-    return head
 
 
 def read_text(path: Path) -> str:
-    read_head(path)
+    check_present(path)
     return decode_text(path.read_bytes(), path)
 
 
@@ -73,39 +60,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_onnx(path: Path) -> None:
-    """Walk the top-level fields. Parsing the released speech tokenizer would take gigabytes."""
-    read_head(path)
-    with _opened(path) as file:
-        try:
-            fields = set(_protobuf_fields(file, path.stat().st_size))
-        except ValueError as error:
-            raise damaged(path, str(error)) from None
-    if not {GRAPH_FIELD, OPSET_FIELD} <= fields:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    check_present(path)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise damaged(path, "it cannot be read as an ONNX model") from None
+    if not (model.HasField("graph") and model.opset_import):  # it was cut between two fields
         raise damaged(path, "it is not a whole ONNX model")
-
-
-def _protobuf_fields(file: BinaryIO, size: int) -> Iterator[int]:
-    while file.tell() < size:
-        field, wire_type = divmod(_varint(file), 8)
-        if field == 0 or wire_type not in (VARINT, LENGTH_DELIMITED):
-            raise ValueError("it is not an ONNX model")
-        value = _varint(file)
-        if wire_type == LENGTH_DELIMITED:
-            if file.tell() + value > size:
-                raise ValueError(f"it has {size} bytes of at least {file.tell() + value}")
-            file.seek(value, os.SEEK_CUR)
-        yield field
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise ValueError("it is not a whole ONNX model")
 
 
 def check_tokenizer(vocab_path: Path, merges_path: Path, config_path: Path) -> None:

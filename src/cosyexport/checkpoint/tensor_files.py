@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import pickle
+import pickletools
 import re
 import warnings
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from cosyexport.checkpoint.integrity import damaged, read_head
+from cosyexport.checkpoint.integrity import check_present, damaged
 from cosyexport.errors import CosyExportError
 
-ZIP_MAGIC = b"PK\x03\x04"
-PICKLE_MAGIC = b"\x80"
 READ_BYTES = 1 << 20
 RESAVE = "If you trust the file, load it where it was trained and save its `state_dict()` alone."
 
@@ -34,20 +34,17 @@ class _Discarded:
 
 
 def check_tensor_file(path: Path) -> Literal["safetensors", "zip", "legacy"]:
-    """The file's format, told by its content, once its index is known to be whole."""
-    head = read_head(path)
-    try:
-        if head.startswith(ZIP_MAGIC):
-            zipfile.ZipFile(path).close()
-            return "zip"
-        if head[8:9] == b"{":
-            with safe_open(path, "pt"):
-                return "safetensors"
-    except (zipfile.BadZipFile, SafetensorError, OSError, ValueError, NotImplementedError):
-        raise damaged(path, f"its {path.stat().st_size} bytes are not a whole file of tensors") from None
-    if not head.startswith(PICKLE_MAGIC):
-        raise damaged(path, "it is neither a PyTorch nor a safetensors file")
-    return "legacy"
+    """The format whose reader accepts the file's index. Names say nothing: trainers save every format as `.pt`."""
+    check_present(path)
+    with suppress(SafetensorError, OSError), safe_open(path, "pt"):
+        return "safetensors"
+    with suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError), zipfile.ZipFile(path):
+        return "zip"
+    with suppress(ValueError, MemoryError), path.open("rb") as file:
+        opcodes = (opcode.name for opcode, _, _ in pickletools.genops(file))
+        if next(opcodes) == "PROTO" and "STOP" in opcodes:
+            return "legacy"
+    raise damaged(path, f"its {path.stat().st_size} bytes are neither a PyTorch nor a safetensors file")
 
 
 def load_tensors_safely(path: Path) -> object:

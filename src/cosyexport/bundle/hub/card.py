@@ -1,11 +1,9 @@
-"""The model card. Every name and text from a bundle passes through `text`, or through YAML's own quoting."""
+"""The model card. Every name and text from a bundle is escaped, by `markdown_text` or by YAML's own quoting."""
 
 from __future__ import annotations
 
-import html
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +13,7 @@ from cosyexport.bundle.manifest import Manifest, Source
 from cosyexport.bundle.merge import Verdicts
 from cosyexport.checkpoint.hub.ids import check_repo_id
 from cosyexport.errors import CosyExportError
+from cosyexport.tables import markdown_table, markdown_text
 
 CARD = "README.md"
 UNKNOWN = "unknown"
@@ -24,7 +23,6 @@ RELEASED_LICENSES = {
 }
 LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 FRONT_MATTER = re.compile(r"\A\s*---\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
-MARKUP = re.compile(r"[\\`*_\[\]|~$#!@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 USAGE = """\
 ```sh
 cosyexport pull {repo} -o bundle
@@ -79,16 +77,10 @@ def has_prose(card: str) -> bool:
     return bool(FRONT_MATTER.sub("", card).strip())
 
 
-def text(value: object) -> str:
-    """One line of Markdown that renders as these characters."""
-    line = " ".join("".join(char if char.isprintable() else " " for char in str(value)).split())
-    return html.escape(MARKUP.sub(r"\\\g<0>", line), quote=False)
-
-
 def render_card(repo: str, manifest: Manifest, report: dict[str, Any], verdicts: Verdicts, credit: Credit) -> str:
     sections = [
         _front_matter(credit),
-        f"# {text(repo)}",
+        f"# {markdown_text(repo)}",
         "CosyVoice as ONNX graphs and engines, made by cosyexport and checked against its float32 PyTorch reference.",
         _facts(manifest, credit),
         "## Use",
@@ -96,7 +88,7 @@ def render_card(repo: str, manifest: Manifest, report: dict[str, Any], verdicts:
         "## Parity",
         "The last verification before publishing. Errors are relative L2; a pass holds only on the device that ran it.",
         _parity_table(_tables(report.get("checks"))),
-        *(f"Note: {text(note)}" for note in report.get("notes") or ()),
+        *(f"Note: {markdown_text(note)}" for note in report.get("notes") or ()),
         "## Engines",
         _engine_table(manifest, verdicts),
     ]
@@ -162,11 +154,6 @@ def _closest_call(checks: list[dict[str, Any]]) -> tuple[str, str]:
         return "", ""
     error, limit = max(measured, key=lambda pair: pair[0] / max(pair[1], 1e-30))
     return f"{error:.1e}", f"{limit:.1e}"
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([text(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _table(value: Any) -> dict[str, Any]:

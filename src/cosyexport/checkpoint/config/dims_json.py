@@ -1,4 +1,7 @@
-"""`ModelDims` as plain JSON data, and back."""
+"""`ModelDims` as plain JSON data, and back.
+
+msgspec cannot read it: the estimator is one of two dataclasses with no tag, and an unknown size must be refused.
+"""
 
 from __future__ import annotations
 

@@ -14,9 +14,10 @@ from cosyexport.bundle.manifest import Manifest
 from cosyexport.checkpoint.config.dims import MelDims
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.rungs import FP16, FP16_MAX
+from cosyexport.tables import printable
 from cosyexport.validators.cases.store import Sample
 from cosyexport.validators.reports import charts, media
-from cosyexport.validators.reports.report import REPLAY, Report, describe, printable, reasons, summarize
+from cosyexport.validators.reports.report import REPLAY, Report, describe, reasons, summarize
 
 PEAK_SCALE = charts.LogScale(0, 6)
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from cosyexport.tables import printable
 from cosyexport.validators.checks import Check, Subject
-from cosyexport.validators.reports.report import Report, describe, printable
+from cosyexport.validators.reports.report import Report, describe
 
 
 def render_junit(report: Report, model: str) -> bytes:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from cosyexport.bundle.hub.card import markdown_table, text
-from cosyexport.validators.reports.report import COLUMNS, REPLAY, Report, printable, reasons, table_rows
+from cosyexport.tables import markdown_table, markdown_text, printable
+from cosyexport.validators.reports.report import COLUMNS, REPLAY, Report, reasons, table_rows
 
 
 def render_markdown(report: Report, model: str) -> str:
     sections = [
-        f"## Parity of {text(model)}: {'pass' if report.passed else 'FAIL'}",
-        *(text(f"Ran with {backend['library']} on {backend['device']}.") for backend in report.backends),
+        f"## Parity of {markdown_text(model)}: {'pass' if report.passed else 'FAIL'}",
+        *(markdown_text(f"Ran with {backend['library']} on {backend['device']}.") for backend in report.backends),
         markdown_table(COLUMNS, table_rows(report)),
-        "\n".join(f"- {text(line)}" for line in (*reasons(report), *report.notes, *report.explanations)),
+        "\n".join(f"- {markdown_text(line)}" for line in (*reasons(report), *report.notes, *report.explanations)),
         REPLAY if report.replays else "",
         *(f"    {printable(command)}" for command in report.replays),
     ]

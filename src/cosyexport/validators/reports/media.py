@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import base64
 import io
-import struct
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import soundfile
 import torch
+from PIL import Image, ImageColor
 
 from cosyexport.checkpoint.config.dims import MelDims
 from cosyexport.models.features import flow_mel
@@ -34,7 +33,8 @@ class Recording:
 def recording(audio: np.ndarray, reference: np.ndarray, dims: MelDims) -> Recording:
     """Both are (samples,). What is not finite is shown and played as silence."""
     clean = np.nan_to_num(audio, nan=0, posinf=0, neginf=0)
-    own, wanted = _decibels(clean, dims), _decibels(reference, dims)
+    own = _decibels(clean, dims)
+    wanted = _decibels(reference, dims)
     floor = wanted.max() - RANGE_DB
     difference = np.maximum(own, floor) - np.maximum(wanted, floor)
     largest = float(np.abs(difference).max())
@@ -54,17 +54,12 @@ def _wav(audio: np.ndarray, rate: int) -> str:
 
 def _png(values: np.ndarray, colours: tuple[str, ...]) -> str:
     """(bins, frames) from 0 to 1, as an image with a palette and the lowest bin at the bottom."""
-    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in colours])
+    stops = np.array([ImageColor.getrgb(colour) for colour in colours])
     palette = [np.interp(np.linspace(0, len(stops) - 1, 256), range(len(stops)), channel) for channel in stops.T]
-    lines = np.pad((values[::-1].clip(0, 1) * 255).round().astype(np.uint8), ((0, 0), (1, 0)))  # 0: no filter
-    chunks = (
-        b"IHDR" + struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 8, 3, 0, 0, 0),
-        b"PLTE" + np.stack(palette, axis=1).astype(np.uint8).tobytes(),
-        b"IDAT" + zlib.compress(lines.tobytes(), 9),
-        b"IEND",
-    )
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    return _data_uri("image/png", b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    image = Image.fromarray((values[::-1].clip(0, 1) * 255).round().astype(np.uint8))
+    image.putpalette(np.stack(palette, axis=1).astype(np.uint8).tobytes())
+    image.save(file := io.BytesIO(), "PNG", optimize=True)
+    return _data_uri("image/png", file.getvalue())
 
 
 def _data_uri(kind: str, content: bytes) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cosyexport.tables import columns
+from cosyexport.tables import columns, printable
 from cosyexport.validators.checks import Check, Status, Tolerance
 
 COLUMNS = "graph", "back end", "precision", "checks", "worst error", "tolerance", "result"
@@ -91,11 +91,6 @@ def describe(check: Check) -> str:
     if check.error is None or check.tolerance is None:
         return f"{where}: {check.reason}"
     return f"{where}: error {check.error:.1e}, tolerance {check.tolerance.limit:.0e}"
-
-
-def printable(text: str) -> str:
-    """One line with no control character, which XML cannot hold and a terminal would obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def table_rows(report: Report) -> list[tuple[str, ...]]:
