@@ -2,11 +2,14 @@
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:25.10-py3
 
 FROM ${TRITON_IMAGE} AS triton
-ARG EXTRAS=tensorrt,normalize
+ARG EXTRAS=tensorrt
 COPY pyproject.toml README.md /opt/cosyexport/
 COPY src /opt/cosyexport/src
 # Triton's Python back end reads strings wrongly under NumPy 2, and sees only the system's packages.
-RUN python3 -m pip install --no-cache-dir --break-system-packages "/opt/cosyexport[${EXTRAS}]" "numpy==1.26.4" \
+# So leave `normalize` out of EXTRAS. Its packages are installed here: py3langid asks for NumPy 2, but works with 1.26.
+RUN python3 -m pip install --no-cache-dir --break-system-packages \
+        "/opt/cosyexport[${EXTRAS}]" "numpy==1.26.4" "wetext==0.1.8" \
+    && python3 -m pip install --no-cache-dir --break-system-packages --no-deps "py3langid==0.4.0" \
     && useradd --uid 10001 --home-dir /data --create-home cosyexport
 COPY --chmod=755 docker/start.sh /usr/local/bin/start-cosyexport
 ENV ORT_DISABLE_TELEMETRY=1

@@ -32,8 +32,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      # In a new environment: a self-hosted runner keeps its packages, and pip would keep the last run's cosyexport.
       - name: Install cosyexport
-        run: pip install "cosyexport[tensorrt] @ ${COSYEXPORT:?Set the repository variable COSYEXPORT}"
+        run: |
+          python -m venv --clear "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install "cosyexport[tensorrt] @ ${COSYEXPORT:?Set the repository variable COSYEXPORT}"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
         env:
           COSYEXPORT: ${{ vars.COSYEXPORT }}
 

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, for the real huggingface_hub client. It speaks LFS, not Xet.
+"""A stand-in for the Hugging Face Hub on loopback, for the real client. It speaks LFS; its Xet store only refuses.
 
 from hub_server import hub  # the fixture: points this process and its children at a new server and HF_HOME
 
@@ -71,6 +71,7 @@ class Fault:
     pattern: str
     kind: int | str | Callable[[], object]
     times: int | None
+    headers: dict[str, str]
     hits: int = 0
 
 
@@ -131,13 +132,13 @@ class Hub:
         repo.commit({".gitattributes": b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n", **(files or {})})
         return repo
 
-    def fail(self, pattern, kind, times=None):
+    def fail(self, pattern, kind, times=None, headers=None):
         """Spoil requests whose "METHOD /path" matches the regular expression: the next `times`, or all.
 
-        `kind` is an HTTP status; "cut" (close in mid-transfer); "stall" (go silent there); "corrupt" (one wrong byte);
-        "drop" (do the work, then close without a reply); or a function to call before the request is served.
+        `kind` is an HTTP status, sent with `headers`; "cut" (close in mid-transfer); "stall" (go silent there);
+        "corrupt" (one wrong byte); "drop" (do the work, then close without a reply); or a function to call first.
         """
-        self.faults.append(Fault(pattern, kind, times))
+        self.faults.append(Fault(pattern, kind, times, headers or {}))
         return self.faults[-1]
 
     def downloads(self):
@@ -150,8 +151,8 @@ class Hub:
             for fault in self.faults:
                 if fault.hits != fault.times and re.search(fault.pattern, f"{request.method} {request.path}"):
                     fault.hits += 1
-                    return fault.kind
-        return None
+                    return fault.kind, fault.headers
+        return None, {}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -164,6 +165,8 @@ class Handler(BaseHTTPRequestHandler):
         (f"POST /api/models/{REPO}/preupload/(?P<revision>[^/]+)", "preupload"),
         (f"POST /api/models/{REPO}/commit/(?P<branch>[^/]+)", "commit"),
         (rf"POST /{REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
+        ("GET /xet-token", "xet_token"),
+        ("(?:GET|POST) /xet-store/.*", "xet_store"),
         ("PUT /lfs/(?P<oid>[0-9a-f]+)", "lfs_put"),
         (f"(?:GET|HEAD) /{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", "resolve"),
     )
@@ -176,7 +179,7 @@ class Handler(BaseHTTPRequestHandler):
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         self.logged = Request(self.command, unquote(urlsplit(self.path).path), self.token)
         self.hub.requests.append(self.logged)
-        fault = self.hub.take_fault(self.logged)
+        fault, self.fault_headers = self.hub.take_fault(self.logged)
         size = int(self.headers.get("Content-Length", 0))
         if size and fault in ("cut", "stall"):
             self.rfile.read(size // 2)
@@ -213,7 +216,7 @@ class Handler(BaseHTTPRequestHandler):
             body = body[:-1] + bytes([body[-1] ^ 1])
         self.logged.status = 0 if broken else reply.status
         self.send_response(reply.status)
-        for name, value in {**reply.headers, "Content-Length": str(len(body))}.items():
+        for name, value in {**reply.headers, **self.fault_headers, "Content-Length": str(len(body))}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -281,10 +284,20 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "Entry not found", "EntryNotFound")
         content = files[path]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(path, content)}"'}
+        if is_lfs(path, len(content)):
+            headers |= {"X-Xet-Hash": etag(path, content), "X-Xet-Refresh-Route": f"{self.hub.url}/xet-token"}
         if asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
             headers["Content-Range"] = f"bytes {asked[1]}-{len(content) - 1}/{len(content)}"
             return Reply(content[int(asked[1]) :], 206, headers)
         return Reply(content, 200, headers)
+
+    def xet_token(self):
+        store = {"casUrl": f"{self.hub.url}/xet-store", "accessToken": "t", "exp": int(time.time()) + 3600}
+        names = "X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration"
+        return Reply(json.dumps(store).encode(), 200, dict(zip(names, map(str, store.values()), strict=True)))
+
+    def xet_store(self):
+        raise Refusal(403, "The store refuses")
 
     def preupload(self, name, revision):
         self.repo(name, write=True)

@@ -1,4 +1,9 @@
 import errno
+import io
+import logging
+import os
+import subprocess
+import sys
 import time
 import traceback
 
@@ -124,6 +129,40 @@ def test_a_silent_hub_times_out_whatever_the_environment_says(server, monkeypatc
     assert "timed out" in refusal()
     assert time.monotonic() - start < 20
     assert constants.HF_HUB_DOWNLOAD_TIMEOUT == 1_500_000_000
+
+
+@pytest.mark.slow
+def test_a_failed_xet_download_gets_one_message(server):
+    """In a process of its own, since the Xet client reads its settings once."""
+    settings = {"HF_HUB_DISABLE_XET": "0", "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": server.url}
+    settings["HF_XET_TELEMETRY_ENABLED"] = "false"
+    command = [sys.executable, "-m", "cosyexport", "export", REPO]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, encoding="utf-8")
+    assert any(request.path.startswith("/xet-store") for request in server.requests)
+    assert done.returncode == 2 and "HF_HUB_DISABLE_XET=1" in done.stderr
+    assert "Traceback" not in done.stderr and server.url not in done.stderr
+
+
+def test_the_clients_warnings_show_no_signed_url(server, monkeypatch):
+    shown = io.StringIO()
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler(shown)])
+    elsewhere = server.url.replace("127.0.0.1", "localhost")
+    redirect = {"Location": f"{elsewhere}/cdn?Signature=secret", "X-Linked-Etag": '"0"', "X-Linked-Size": "1"}
+    server.fail("HEAD .*yaml", 302, headers=redirect | {"X-Repo-Commit": server.repos[REPO].head})
+    server.fail("GET /cdn", 429)
+    assert "secret" not in refusal()
+    assert "/cdn" in shown.getvalue() and "secret" not in shown.getvalue()
+
+
+def test_the_rate_limit_header_wins_over_retry_after(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(errors.time, "sleep", waits.append)
+    server.fail("GET /api", 429, times=1, headers={"RateLimit": '"api";r=0;t=7', "Retry-After": "1"})
+    open_checkpoint(REPO)
+    assert waits == [7]
+    fault = server.fail("GET /api", 429, headers={"RateLimit": '"api";r=0;t=240'})
+    assert "Wait 240 seconds" in refusal("someone/other")
+    assert fault.hits == 1
 
 
 def test_refusals_name_their_cause(server, release, monkeypatch):

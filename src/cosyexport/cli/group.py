@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,10 @@ PATH = click.Path(path_type=Path)
 
 
 class _Group(click.Group):
+    def add_command(self, command: click.Command, name: str | None = None) -> None:
+        command.short_help = command.get_short_help_str(limit=sys.maxsize)  # wrapped, where click would cut it off
+        super().add_command(command, name)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             with warnings.catch_warnings():

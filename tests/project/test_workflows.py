@@ -4,10 +4,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from cosyexport.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WORKFLOWS = ".github/workflows/ci.yml", "examples/parity.yml"
 
 
@@ -24,3 +25,12 @@ def test_the_example_uses_options_that_exist():
     for name, arguments in calls:
         known = {option for parameter in main.commands[name].params for option in parameter.opts}
         assert set(re.findall(r" (--?[\w-]+)", arguments)) <= known
+
+
+def test_the_example_installs_into_an_empty_environment():
+    """A self-hosted runner keeps its packages, and pip skips a new commit whose version number is the same."""
+    steps = yaml.safe_load((ROOT / WORKFLOWS[1]).read_text(encoding="utf-8"))["jobs"]["parity"]["steps"]
+    script = next(step["run"] for step in steps if "pip" in step.get("run", ""))
+    environment = re.escape(re.search(r'venv --clear "(.+)"', script)[1])
+    assert re.search(rf'"{environment}/bin/pip" install', script)
+    assert re.search(rf'echo "{environment}/bin" >> "\$GITHUB_PATH"', script)
