@@ -1,15 +1,14 @@
 import json
 import os
 import sys
-from types import SimpleNamespace
 
 import onnxruntime
 import pytest
+from fake_tensorrt import show_tensorrt
 from user_commands import copy_bundle, refused, run, start
 
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import doctor
-from cosyexport.engines.tensorrt import build as trt_build
 
 CPU_KEY = f"cpu-onnx-runtime-{onnxruntime.__version__}"
 H100, RTX_4090 = "NVIDIA H100 80GB HBM3, 9.0, 81559 MiB, 580.95", "NVIDIA GeForce RTX 4090, 8.9, 24564 MiB, 580.95"
@@ -99,8 +98,26 @@ def test_doctor_works_when_the_libraries_do_not_import(tmp_path, onnx_runtime, c
 )
 def test_doctor_knows_that_newer_rtx_refuses_hopper(monkeypatch, show_gpu, package, version, cards, status):
     show_gpu(*cards)
-    monkeypatch.setattr(trt_build, "installed_package", lambda: package)
-    monkeypatch.setattr(trt_build, "tensorrt", lambda: SimpleNamespace(__name__=package, __version__=version))
+    show_tensorrt(monkeypatch, package, version)
     output = run("doctor", status=2 if status == "fault" else 0).stdout
     assert line(output, "TensorRT").startswith(status) and "580.95" in line(output, "Driver")
     assert ("tensorrt-rtx==1.4.*" in output) == (status != "ok")
+
+
+def test_doctor_names_the_cuda_12_build_for_an_older_driver(monkeypatch, show_gpu):
+    show_gpu("Tesla T4, 7.5, 15360 MiB, 550.54.15")
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0")
+    monkeypatch.setattr(doctor, "driver_cuda", lambda: None)
+    found = line(run("doctor", status=2).stdout, "TensorRT")
+    assert found.startswith("fault") and "install 'tensorrt-cu12>=" in found
+
+
+def test_doctor_creates_a_builder(monkeypatch, show_gpu):
+    show_gpu(RTX_4090)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0", builder=None)
+    assert "does not start" in line(run("doctor", status=2).stdout, "TensorRT")
+
+
+def test_doctor_says_that_jetson_is_not_supported(show_gpu):
+    show_gpu("Orin (nvgpu), 8.7, [N/A], 580.00")
+    assert "Jetson is not supported" in line(run("doctor").stdout, "GPU")

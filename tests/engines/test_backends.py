@@ -17,13 +17,14 @@ from cosyexport.engines import backends, onnx_runtime
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
 from cosyexport.engines.tensorrt import build as trt_build
+from cosyexport.engines.tensorrt import library
 from cosyexport.engines.tensorrt.backend import TensorRt
 from cosyexport.errors import MachineError
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.rungs import BF16, FLOW_LADDER
 from cosyexport.profiles.spec import Limits
 
-needs_rtx = pytest.mark.skipif(trt_build.installed_package() != "tensorrt_rtx", reason="needs tensorrt-rtx")
+needs_rtx = pytest.mark.skipif(library.installed_package() != "tensorrt_rtx", reason="needs tensorrt-rtx")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
 
@@ -69,7 +70,7 @@ def test_a_graph_that_does_not_parse_is_an_engine_error(contents, tmp_path):
     ],
 )
 def test_no_rung_is_offered_that_the_card_or_the_library_lacks(monkeypatch, package, version, card, left_out):
-    monkeypatch.setattr(trt_build, "tensorrt", lambda: SimpleNamespace(__name__=package, __version__=version))
+    monkeypatch.setattr(library, "tensorrt", lambda: SimpleNamespace(__name__=package, __version__=version))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
     backend = TensorRt(torch.device("cuda", 0))
     assert {rung.name for rung in (*FLOW_LADDER, BF16) if not backend.offers(rung)} == left_out
@@ -110,7 +111,7 @@ def test_dropping_to_the_cpu_is_never_silent(monkeypatch, caplog):
 def test_the_fastest_back_end_comes_first(monkeypatch, name, device, expected):
     for function, value in ("is_available", True), ("device_count", 2), ("current_device", 0):
         monkeypatch.setattr(torch.cuda, function, lambda value=value: value)
-    monkeypatch.setattr(trt_build, "installed_package", lambda: "tensorrt")
+    monkeypatch.setattr(library, "installed_package", lambda: "tensorrt")
     monkeypatch.setattr(onnx_runtime, "has_cuda", lambda: True)
     found = available_backends(name, device)
     assert [backend.name for backend in found] == expected

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -14,10 +13,18 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from cosyexport.engines.machine import (
+    Card,
+    cuda_of_driver,
+    driver_cuda,
+    installed_version,
+    pip_command,
+    pytorch_mismatch,
+)
+
 REQUIRED = "numpy", "onnx", "onnxscript", "polygraphy", "safetensors", "soundfile", "tokenizers", "huggingface_hub"
 ONNX_RUNTIMES = "onnxruntime", "onnxruntime-gpu"
-HOPPER = 9  # the major compute capability of H100, H200 and H20
-LAST_RTX_FOR_HOPPER = 1, 4
+BACKEND_EXTRAS = {"tensorrt", "tensorrt-cu12", "rtx", "rtx-cu12", "onnxruntime-gpu"}
 PROBE_TIMEOUT_S = 120
 ONNX_RUNTIME_PROBE = "import onnxruntime as o; o.InferenceSession; print(o.__version__, *o.get_available_providers())"
 
@@ -38,34 +45,32 @@ class Gpu:
     memory: str
     driver: str
 
+    @property
+    def card(self) -> Card | None:
+        match = re.fullmatch(r"(\d+)\.(\d+)", self.capability)
+        return Card(self.name, (int(match[1]), int(match[2]))) if match else None
+
 
 def examine() -> Iterator[Finding]:
-    yield Finding("cosyexport", f"{_version('cosyexport')}, Python {platform.python_version()}, {platform.platform()}")
+    yield Finding(
+        "cosyexport",
+        f"{installed_version('cosyexport')}, Python {platform.python_version()}, {platform.platform()}",
+    )
     gpus = _gpus()
-    yield from _hardware(gpus)
-    essentials = [pytorch := _pytorch(bool(gpus)), _onnx_runtime(bool(gpus)), _required()]
+    cuda = driver_cuda() or (cuda_of_driver(gpus[0].driver) if gpus else None)
+    yield from _hardware(gpus, cuda)
+    essentials = [_pytorch(bool(gpus), cuda), _onnx_runtime(bool(gpus)), _required()]
     yield from essentials
-    yield Finding("TensorRT", "not checked without PyTorch", "absent") if pytorch.status == "fault" else _tensorrt(gpus)
+    if "torch" in sys.modules:
+        yield _tensorrt(gpus, cuda)
+    else:
+        yield Finding("TensorRT", "not checked without PyTorch", "absent")
     yield _optional("Triton", "triton", "comes with a CUDA build of PyTorch, and speeds up the talker")
     program = shutil.which("trtllm-build")
     yield Finding("trtllm-build", program or "not on PATH; only talker-trtllm needs it", "ok" if program else "absent")
     yield from _extras()
     if all(finding.status != "fault" for finding in essentials):
         yield _automatic_backend()
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _pip(action: str, *arguments: str) -> str:
-    """The command for this very environment, which has no pip if uv made it."""
-    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
-        return shlex.join(["uv", "pip", action, "--python", sys.executable, *arguments])
-    return shlex.join([sys.executable, "-m", "pip", action, *(["-y"] if action == "uninstall" else []), *arguments])
 
 
 def _run(command: list[str]) -> tuple[bool, str]:
@@ -97,24 +102,30 @@ def _gpus_from_pytorch() -> list[Gpu]:
     return [Gpu(c.name, f"{c.major}.{c.minor}", f"{c.total_memory >> 20} MiB", "version unknown") for c in cards]
 
 
-def _hardware(gpus: list[Gpu]) -> Iterator[Finding]:
+def _hardware(gpus: list[Gpu], cuda: int | None) -> Iterator[Finding]:
     if not gpus:
         yield Finding("Driver", "no NVIDIA driver or GPU was found (in a container, pass --gpus all)", "absent")
         return
-    yield Finding("Driver", gpus[0].driver)
+    yield Finding("Driver", gpus[0].driver + (f", for CUDA {cuda} and earlier" if cuda else ""))
     for gpu in gpus:
-        yield Finding("GPU", f"{gpu.name}, compute capability {gpu.capability}, {gpu.memory}")
+        about = f"{gpu.name}, compute capability {gpu.capability}, {gpu.memory}"
+        if gpu.card and gpu.card.is_jetson:
+            yield Finding("GPU", f"{about}. Jetson is not supported.", "warning")
+        else:
+            yield Finding("GPU", about)
 
 
-def _pytorch(has_gpu: bool) -> Finding:
+def _pytorch(has_gpu: bool, cuda: int | None) -> Finding:
     try:
         import torch
 
         about = f"{torch.__version__}, built for {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'the CPU'}"
         usable = torch.cuda.is_available()
     except Exception as error:  # a broken native library raises anything
-        repair = _pip("install", "--force-reinstall", "torch")
+        repair = pip_command("install", "--force-reinstall", "torch")
         return Finding("PyTorch", f"does not load ({error}). Repair it: {repair}", "fault")
+    if not usable and (reason := pytorch_mismatch(torch.version.cuda, cuda)):
+        return Finding("PyTorch", f"{torch.__version__} cannot use the GPU. {reason}", "fault")
     if has_gpu and not usable:
         remedy = "Install a CUDA build that the driver supports, and check CUDA_VISIBLE_DEVICES"
         return Finding("PyTorch", f"{about}: it cannot use the GPU. {remedy}.", "warning")
@@ -123,11 +134,11 @@ def _pytorch(has_gpu: bool) -> Finding:
 
 def _onnx_runtime(has_gpu: bool) -> Finding:
     """The two packages share one folder: each overwrites the other, and removing either breaks the one that stays."""
-    installed = [name for name in ONNX_RUNTIMES if _version(name)]
+    installed = [name for name in ONNX_RUNTIMES if installed_version(name)]
     wanted = "onnxruntime-gpu" if installed == ["onnxruntime-gpu"] or (has_gpu and installed[1:]) else "onnxruntime"
-    repair = f"Repair it: {_pip('uninstall', *ONNX_RUNTIMES)} && {_pip('install', wanted)}"
+    repair = f"Repair it: {pip_command('uninstall', *ONNX_RUNTIMES)} && {pip_command('install', wanted)}"
     if installed[1:]:
-        both = " and ".join(f"{name} {_version(name)}" for name in installed)
+        both = " and ".join(f"{name} {installed_version(name)}" for name in installed)
         return Finding("ONNX Runtime", f"{both} are both installed, and overwrite each other. {repair}", "fault")
     worked, answer = _run([sys.executable, "-P", "-c", ONNX_RUNTIME_PROBE])  # apart, as a broken one may crash
     if not worked:
@@ -141,52 +152,51 @@ def _required() -> Finding:
         try:
             importlib.import_module(name)
         except Exception as error:
-            repair = _pip("install", "--force-reinstall", "--no-deps", name)
+            repair = pip_command("install", "--force-reinstall", "--no-deps", name)
             return Finding("Libraries", f"{name} does not load ({error}). Repair it: {repair}", "fault")
-    return Finding("Libraries", ", ".join(f"{name} {_version(name)}" for name in REQUIRED))
+    return Finding("Libraries", ", ".join(f"{name} {installed_version(name)}" for name in REQUIRED))
 
 
-def _tensorrt(gpus: list[Gpu]) -> Finding:
-    from cosyexport.engines.tensorrt import build as trt_build
+def _tensorrt(gpus: list[Gpu], cuda: int | None) -> Finding:
+    """A TensorRT that fits only some of the cards is a warning: --device chooses among them."""
+    from cosyexport.engines.tensorrt import library, support
 
-    if trt_build.installed_package() is None:
-        text = "not installed. For engines, install the extra `tensorrt` or `rtx`."
-        return Finding("TensorRT", text, "warning" if gpus else "absent")
+    if library.installed_package() is None:
+        return Finding("TensorRT", f"not installed. {support.advice_to_install(cuda)}", "warning" if gpus else "absent")
     try:
-        library = trt_build.library_name()
-    except Exception as error:
+        reasons = [reason for gpu in gpus if (reason := support.mismatch(gpu.card, cuda))]
+        if reasons:
+            return Finding("TensorRT", reasons[0], "fault" if len(reasons) == len(gpus) else "warning")
+        if gpus and (reason := support.failure_to_start(cuda)):
+            return Finding("TensorRT", reason, "fault")
+        return Finding("TensorRT", library.library_name())
+    except Exception as error:  # a broken native library raises anything
         return Finding("TensorRT", str(error), "fault" if gpus else "warning")
-    version = tuple(map(int, re.findall(r"\d+", library)[:2]))
-    hoppers = [gpu.name for gpu in gpus if gpu.capability.startswith(f"{HOPPER}.")]
-    if hoppers and trt_build.is_rtx() and version > LAST_RTX_FOR_HOPPER:
-        remedy = f"Install the extra `tensorrt`, or go back to 1.4: {_pip('install', 'tensorrt-rtx==1.4.*')}"
-        status: Literal["fault", "warning"] = "fault" if len(hoppers) == len(gpus) else "warning"
-        return Finding("TensorRT", f"{library} refuses Hopper cards such as the {hoppers[0]}. {remedy}", status)
-    return Finding("TensorRT", library)
 
 
 def _optional(topic: str, distribution: str, purpose: str) -> Finding:
-    version = _version(distribution)
+    version = installed_version(distribution)
     return Finding(topic, version) if version else Finding(topic, f"not installed; it {purpose}", "absent")
 
 
 def _extras() -> Iterator[Finding]:
     """From this package's own metadata. The back ends have their own findings."""
     extras: dict[str, list[str]] = {}
-    for requirement in (metadata.requires("cosyexport") if _version("cosyexport") else None) or ():
+    for requirement in (metadata.requires("cosyexport") if installed_version("cosyexport") else None) or ():
         if match := re.match(r"([\w.-]+).*extra == .([\w-]+)", requirement):
             extras.setdefault(match[2], []).append(match[1])
-    for extra in sorted(extras.keys() - {"dev", "tensorrt", "tensorrt-cu12", "rtx", "rtx-cu12", "onnxruntime-gpu"}):
-        if missing := [name for name in extras[extra] if not _version(name)]:
+    for extra in sorted(extras.keys() - {"dev", *BACKEND_EXTRAS}):
+        if missing := [name for name in extras[extra] if not installed_version(name)]:
             yield Finding(f"Extra {extra}", f"lacks {', '.join(missing)}", "absent")
         else:
-            yield Finding(f"Extra {extra}", ", ".join(f"{name} {_version(name)}" for name in extras[extra]))
+            yield Finding(f"Extra {extra}", ", ".join(f"{name} {installed_version(name)}" for name in extras[extra]))
 
 
 def _automatic_backend() -> Finding:
     try:
-        from cosyexport.engines.backends import available_backends
+        from cosyexport.engines.backends import available_backends, check_machine
 
+        check_machine()
         return Finding("Back end", f"`auto` takes {available_backends()[0]}")
     except Exception as error:
         return Finding("Back end", f"`auto` cannot choose: {error}", "fault")

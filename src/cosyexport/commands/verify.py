@@ -19,7 +19,7 @@ from cosyexport.bundle.staging import stage_bundle
 from cosyexport.commands.explain import audio_despite_failure, explain_report
 from cosyexport.commands.export import Export, exporting
 from cosyexport.commands.reports import write_reports
-from cosyexport.engines.backends import CPU, Backend, available_backends, why_no_tensorrt
+from cosyexport.engines.backends import CPU, Backend, available_backends, check_machine, why_no_tensorrt
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
 from cosyexport.jobs import Job, run_jobs
@@ -44,6 +44,7 @@ class Target:
     explain: bool = False  # find the first block that diverges
 
     def backends(self) -> list[Backend]:
+        check_machine(self.backend, self.device)
         return available_backends(self.backend, self.device)
 
 

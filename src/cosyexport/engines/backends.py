@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 
 import torch
 
 from cosyexport.engines import onnx_runtime
 from cosyexport.engines.backend import CPU, Backend
+from cosyexport.engines.machine import driver_cuda, pytorch_mismatch
 from cosyexport.engines.onnx_runtime import OnnxRuntime
-from cosyexport.engines.tensorrt import build as trt_build
-from cosyexport.engines.tensorrt.backend import TensorRt
-from cosyexport.errors import CosyExportError
+from cosyexport.engines.tensorrt import library, support
+from cosyexport.engines.tensorrt.backend import TensorRt, require_working
+from cosyexport.errors import CosyExportError, MachineError, install_advice
 from cosyexport.progress import log
 
 NAMES = "auto", "tensorrt", "onnxruntime"
@@ -20,27 +20,36 @@ NAMES = "auto", "tensorrt", "onnxruntime"
 
 def has_driver() -> bool:
     """Whether there is an NVIDIA driver with a GPU, whatever PyTorch was built for."""
-    for library in ("libcuda.so.1", "nvcuda.dll"):
-        try:
-            return ctypes.CDLL(library).cuInit(0) == 0
-        except OSError:
-            continue
-    return False
+    return driver_cuda() is not None
 
 
 def why_no_gpu() -> str | None:
     if torch.cuda.is_available():
         return None
+    if reason := pytorch_mismatch(torch.version.cuda, driver_cuda()):
+        return reason
     if has_driver():
         return f"PyTorch {torch.__version__} cannot use this machine's GPU. Install a CUDA build of PyTorch."
     return "No NVIDIA driver or GPU was found. Install the driver (in a container, pass --gpus all)."
 
 
 def why_no_tensorrt() -> str | None:
-    missing = (
-        None if trt_build.installed_package() else "TensorRT is not installed. Install the extra `tensorrt` or `rtx`."
-    )
-    return why_no_gpu() or missing
+    if reason := why_no_gpu():
+        return reason
+    if not library.installed_package():
+        return f"TensorRT is not installed. {support.advice_to_install(driver_cuda())}"
+    return None
+
+
+def check_machine(name: str = "auto", device: str | torch.device | None = None) -> None:
+    """Before work that takes minutes: refuse at once a machine whose TensorRT would fail at the end of it."""
+    if name not in ("auto", "tensorrt") or str(device) == "cpu" or not library.installed_package():
+        return
+    if reason := pytorch_mismatch(torch.version.cuda, driver_cuda()):
+        reasons = reason, support.mismatch(None, driver_cuda()), "To work without the GPU, pass --device cpu."
+        raise MachineError(" ".join(filter(None, reasons)))
+    if (gpu := chosen_gpu(device)) is not None:
+        require_working(gpu)
 
 
 def available_backends(name: str = "auto", device: str | torch.device | None = None) -> list[Backend]:
@@ -57,14 +66,13 @@ def available_backends(name: str = "auto", device: str | torch.device | None = N
         backends.append(OnnxRuntime(gpu))
     if name != "tensorrt" and (device is None or gpu is None):
         if not backends and device is None and has_driver():
-            log.warning("Running on the CPU although there is a GPU. %s", why_no_gpu() or _NO_GPU_LIBRARY)
+            log.warning("Running on the CPU although there is a GPU. %s", why_no_tensorrt())
         backends.append(OnnxRuntime(CPU))
     if not backends:
-        raise CosyExportError(f"Nothing can run on {device}. {_NO_GPU_LIBRARY if gpu else 'TensorRT needs a GPU.'}")
+        library_advice = install_advice("onnxruntime-gpu") if name == "onnxruntime" else why_no_tensorrt()
+        remedy = library_advice if gpu else "TensorRT needs a GPU."
+        raise CosyExportError(f"Nothing can run on {device}. {remedy}")
     return backends
-
-
-_NO_GPU_LIBRARY = "For the GPU, install the extra `tensorrt` or `rtx`, or for ONNX Runtime `onnxruntime-gpu`."
 
 
 def chosen_gpu(device: str | torch.device | None) -> torch.device | None:

@@ -15,7 +15,11 @@ from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec, Sizes, TensorSpec
 
 MEMORY_REMEDY = "Free some memory, set COSYEXPORT_JOBS=1, or export with a smaller --max-batch or --max-frames."
-_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|failed to allocate", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|bad_alloc|failed to allocate|ALLOC_FAILED"
+    r"|insufficient (memory|workspace)|memory is insufficient|exceed(ed|s) mem(ory)? budget",
+    re.IGNORECASE,
+)
 GPU_ALIGNMENT = 256  # bytes; TensorRT asks for it, and a slice may not have it
 
 
@@ -25,7 +29,7 @@ class EngineError(SynthesisError):
 
 def engine_failure(message: str) -> SynthesisError:
     """The libraries tell a lack of memory from a fault of the graph only in words."""
-    return MachineError(f"{message} {MEMORY_REMEDY}") if _OUT_OF_MEMORY.search(message) else EngineError(message)
+    return MachineError(f"{message} {MEMORY_REMEDY}") if OUT_OF_MEMORY.search(message) else EngineError(message)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,18 @@ from pathlib import Path
 import torch
 
 from cosyexport.engines.backend import PLAIN, Backend, RunOptions
-from cosyexport.engines.tensorrt.build import RTX_SWITCH, build_plan, fuses_upcast_attention, is_rtx, library_name
+from cosyexport.engines.machine import Card, driver_cuda
+from cosyexport.engines.runner import EngineError
+from cosyexport.engines.tensorrt import support
+from cosyexport.engines.tensorrt.build import build_plan, try_smallest_engine
+from cosyexport.engines.tensorrt.library import RTX_SWITCH, is_rtx, library_name, version
 from cosyexport.engines.tensorrt.runner import TrtRunner
-from cosyexport.profiles.spec import GraphSpec, Rung
+from cosyexport.errors import MachineError
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import step
+
+FIRST_TO_FUSE_UPCAST_ATTENTION = 11, 3
 
 
 @dataclass(frozen=True)
@@ -35,18 +44,40 @@ class TensorRt(Backend):
         return is_rtx()
 
     def offers(self, rung: Rung) -> bool:
-        if rung.attention == "upcast" and not fuses_upcast_attention():
+        if rung.attention == "upcast" and (is_rtx() or version() < FIRST_TO_FUSE_UPCAST_ATTENTION):
             return False
         return rung.runs_on(torch.cuda.get_device_capability(self.device))
 
-    def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
+    def build(self, spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None) -> Path:
+        require_working(self.device)
         with step(f"Building the engine of {graph.name}"), torch.cuda.device(self.device):
-            build_plan(spec, graph, plan)
+            build_plan(spec, graph, plan, timing_cache)
         return plan
 
     def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> TrtRunner:
+        _require_match(self.device)
         return TrtRunner(spec, rung, file, self.device, options)
 
     def polygraphy_command(self, file: str, profile: int) -> str:
         command = f"polygraphy run {shlex.quote(file)} --model-type engine --trt --optimization-profile {profile}"
         return f"{RTX_SWITCH}=1 {command}" if is_rtx() else command
+
+
+@functools.cache
+def require_working(device: torch.device) -> None:
+    """Raise a MachineError that says what to install, unless TensorRT builds and loads an engine on this GPU."""
+    _require_match(device)
+    with torch.cuda.device(device):
+        if reason := support.failure_to_start(driver_cuda()):
+            raise MachineError(reason)
+        try:
+            try_smallest_engine()
+        except EngineError as error:
+            raise MachineError(support.failure_to_build(str(error), driver_cuda())) from error
+
+
+@functools.cache
+def _require_match(device: torch.device) -> None:
+    card = Card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
+    if reason := support.mismatch(card, driver_cuda()):
+        raise MachineError(reason)

@@ -1,115 +1,108 @@
-"""Find TensorRT (10, 11 or RTX) and build plans with it, through Polygraphy."""
+"""Build TensorRT plans, through Polygraphy."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
 import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from cosyexport.engines.runner import engine_failure
-from cosyexport.errors import CosyExportError
+import torch
+from filelock import FileLock
+
+from cosyexport.engines.tensorrt.library import failure, is_rtx, logger, tensorrt
 from cosyexport.profiles.rungs import Capability
 from cosyexport.profiles.spec import Axis, GraphSpec
 
-RTX_SWITCH = "POLYGRAPHY_USE_TENSORRT_RTX"
+WORKSPACE_SHARE = 0.75  # of the free memory; the builder needs the rest for the weights and the tensors it times with
 
 
-def installed_package() -> str | None:
-    """With both installed, classic TensorRT is taken unless Polygraphy's own switch asks for RTX."""
-    order = ["tensorrt", "tensorrt_rtx"]
-    if os.environ.get(RTX_SWITCH, "0") != "0":
-        order.reverse()
-    return next((name for name in order if importlib.util.find_spec(name)), None)
-
-
-@functools.cache
-def tensorrt() -> ModuleType:
-    package = installed_package()
-    if package is None:
-        raise CosyExportError("TensorRT is not installed. Install the extra `tensorrt` or `rtx`.")
-    try:
-        module = importlib.import_module(package)
-    except (ImportError, OSError) as error:
-        raise CosyExportError(f"{package} is installed but does not load ({error}). Install it again.") from error
-    if package == "tensorrt" and int(module.__version__.split(".")[0]) < 10:
-        raise CosyExportError(f"TensorRT {module.__version__} is too old. Install TensorRT 10 or 11.")
-    from polygraphy import config
-
-    config.USE_TENSORRT_RTX = package == "tensorrt_rtx"
-    return module
-
-
-def is_rtx() -> bool:
-    return tensorrt().__name__ == "tensorrt_rtx"
-
-
-def fuses_upcast_attention() -> bool:
-    """TensorRT 11.3 makes float32 casts around fp16 attention into one kernel that accumulates in float32."""
-    return not is_rtx() and tuple(map(int, tensorrt().__version__.split(".")[:2])) >= (11, 3)
-
-
-def library_name() -> str:
-    return f"TensorRT{'-RTX' if is_rtx() else ''} {tensorrt().__version__}"
-
-
-@functools.cache
-def logger() -> Any:
-    """TensorRT's one logger. It prints nothing, and keeps errors to explain the failure that follows them."""
-    trt = tensorrt()
-
-    class ErrorKeeper(trt.ILogger):  # type: ignore[name-defined]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                self.errors = [*self.errors[-2:], message.strip()[:400]]
-
-    from polygraphy.backend.trt import util
-
-    util.TRT_LOGGER = ErrorKeeper()
-    return util.TRT_LOGGER
-
-
-def failure(what: str, fallback: str = "it gave no reason") -> CosyExportError:
-    errors, logger().errors = logger().errors, []
-    return engine_failure(f"{library_name()} could not {what}: {' '.join(errors) or fallback}")
-
-
-def build_plan(spec: GraphSpec, graph: Path, plan: Path, *, card: Capability | None = None) -> None:
+def build_plan(
+    spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None, *, card: Capability | None = None
+) -> None:
     """Strongly typed on every version, so that precision is the graph's own; TF32 is off where that is honoured.
 
     It is for the current GPU. Given `card`, RTX builds for that one instead, and needs no GPU.
+    Classic TensorRT reads `timing_cache` if that exists, and writes it anew.
     """
+    with _polygraphy(f"build {graph.name}") as polygraphy:
+        profiles = []
+        for profile in spec.profiles:
+            profiles.append(polygraphy.Profile())
+            for tensor in spec.inputs:
+                if any(isinstance(size, Axis) for size in tensor.shape):
+                    profiles[-1].add(tensor.name, *(tensor.sized(sizes) for sizes in profile.corners()))
+        parsed = polygraphy.network_from_onnx_path(str(graph), strongly_typed=True)
+        serialized = _serialize(polygraphy, parsed, profiles, timing_cache, card)
+    plan.parent.mkdir(parents=True, exist_ok=True)
+    plan.write_bytes(serialized)
+
+
+def try_smallest_engine() -> None:
+    """Build and load an engine of one layer. A builder starts even on a card for which it cannot build."""
     trt = tensorrt()
-    logger().errors = []
+    with _polygraphy("build an engine of one layer") as polygraphy:
+        builder, network = polygraphy.create_network(strongly_typed=True)
+        x = network.add_input("x", trt.float32, (1, 8))
+        network.mark_output(network.add_activation(x, trt.ActivationType.RELU).get_output(0))
+        serialized = _serialize(polygraphy, (builder, network), [polygraphy.Profile()], None, None)
+    runtime = trt.Runtime(logger())
+    if runtime.deserialize_cuda_engine(serialized) is None:
+        raise failure("load an engine of one layer")
+
+
+@contextmanager
+def _polygraphy(what: str) -> Iterator[Any]:
+    """Polygraphy's TensorRT module, silent, with its failures explained by TensorRT's log."""
+    logger().clear()  # it also loads TensorRT, which tells Polygraphy which one to import
     from polygraphy.backend import trt as polygraphy
     from polygraphy.exception import PolygraphyException
     from polygraphy.logger import G_LOGGER
 
-    profiles = []
-    for profile in spec.profiles:
-        profiles.append(polygraphy.Profile())
-        for tensor in spec.inputs:
-            if any(isinstance(size, Axis) for size in tensor.shape):
-                profiles[-1].add(tensor.name, *(tensor.sized(sizes) for sizes in profile.corners()))
     try:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
-            builder, network, parser = polygraphy.network_from_onnx_path(str(graph), strongly_typed=True)
-            config = polygraphy.create_config(builder, network, profiles=profiles)
-            config.clear_flag(trt.BuilderFlag.TF32)
-            config.max_aux_streams = 0  # side streams gain these graphs nothing, and cost memory
-            if is_rtx():
-                target = "CURRENT" if card is None else "SM{}{}".format(*card)
-                config.num_compute_capabilities = 1
-                config.set_compute_capability(getattr(trt.ComputeCapability, target), 0)
-            serialized = polygraphy.engine_bytes_from_network((builder, network, parser), config)
+            yield polygraphy
     except PolygraphyException as error:
-        raise failure(f"build {graph.name}", str(error)) from error
-    plan.parent.mkdir(parents=True, exist_ok=True)
-    plan.write_bytes(serialized)
+        raise failure(what, str(error)) from error
+    logger().clear()  # the build found a way round whatever it warned of
+
+
+def _serialize(
+    polygraphy: Any, parsed: Sequence[Any], profiles: list[Any], timing_cache: Path | None, card: Capability | None
+) -> Any:
+    """`parsed` starts with a builder and its network."""
+    trt = tensorrt()
+    config = polygraphy.create_config(*parsed[:2], profiles=profiles)
+    config.clear_flag(trt.BuilderFlag.TF32)
+    config.max_aux_streams = 0  # side streams gain these graphs nothing, and cost memory
+    if is_rtx():  # it times nothing, and so leaves the GPU alone
+        target = "CURRENT" if card is None else "SM{}{}".format(*card)
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, target), 0)
+        return polygraphy.engine_bytes_from_network(parsed, config)
+    with _gpu_to_itself(), _timings_kept(config, timing_cache):
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(free * WORKSPACE_SHARE))
+        return polygraphy.engine_bytes_from_network(parsed, config)
+
+
+def _gpu_to_itself() -> FileLock:
+    """Two builders on one GPU would spoil each other's timings, and each would count on the same free memory."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+    user = os.getuid() if hasattr(os, "getuid") else 0  # another user's file in the shared folder cannot be opened
+    return FileLock(Path(tempfile.gettempdir(), f"cosyexport-build-{user}-{gpu}.lock"))
+
+
+@contextmanager
+def _timings_kept(config: Any, file: Path | None) -> Iterator[None]:
+    """Polygraphy's own options for this leave a lock file beside the cache, which would end up in the bundle."""
+    # TensorRT turns down a cache that is damaged or from another card, and then starts from an empty one.
+    if file and file.exists() and (cache := config.create_timing_cache(file.read_bytes())) is not None:
+        config.set_timing_cache(cache, ignore_mismatch=False)
+    logger().clear()
+    yield
+    if file:
+        file.write_bytes(config.get_timing_cache().serialize())

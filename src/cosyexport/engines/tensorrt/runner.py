@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.backend import PLAIN, RunOptions
+from cosyexport.engines.capture import retain
 from cosyexport.engines.runner import bind
 from cosyexport.engines.scratch import Scratch
-from cosyexport.engines.tensorrt.build import failure, is_rtx, logger, tensorrt
+from cosyexport.engines.tensorrt.library import failure, is_rtx, logger, tensorrt
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec, Sizes
+
+MAX_CONTEXTS = 32  # of one runner, beside those that its CUDA graphs keep
 
 
 class TrtRunner:
@@ -23,10 +27,12 @@ class TrtRunner:
     def __init__(
         self, spec: GraphSpec, rung: Rung, plan: Path, device: torch.device, options: RunOptions = PLAIN
     ) -> None:
-        self.spec, self.rung, self.device = spec, rung, device
+        self.spec = spec
+        self.rung = rung
+        self.device = device
         self._scratch = options.scratch or Scratch()
         self._captured = options.captured
-        self._contexts: dict[Hashable, Any] = {}
+        self._contexts: OrderedDict[Hashable, Any] = OrderedDict()
         with torch.cuda.device(device):
             self._runtime = tensorrt().Runtime(logger())
             self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
@@ -77,13 +83,18 @@ class TrtRunner:
         return outputs
 
     def _context(self, sizes: Sizes, stream: int) -> Any:
-        """NVIDIA asks for a context of its own for each CUDA graph. RTX's are large, and replay alike without."""
+        """NVIDIA asks for a context of its own for each CUDA graph. RTX's are large, and its graphs work without."""
         profile = self.spec.profile_index(sizes)
         key = profile if self._config is not None or not self._captured else tuple(sizes.items())
         if key not in self._contexts:
+            if len(self._contexts) == MAX_CONTEXTS:
+                torch.cuda.current_stream().synchronize()  # the oldest may still be running
+                self._contexts.popitem(last=False)
             user_managed = tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
             context = self._engine.create_execution_context(self._config or user_managed)
             if context is None or not context.set_optimization_profile_async(profile, stream):
                 raise failure(f"start the {self.spec.name} engine")
             self._contexts[key] = context
+        self._contexts.move_to_end(key)
+        retain(self, self._contexts[key])  # a list frees its last item first, so the context goes before its engine
         return self._contexts[key]

@@ -1,0 +1,72 @@
+"""This machine's NVIDIA driver and cards, and the commands that repair its packages. It works without PyTorch."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+
+from cosyexport.profiles.rungs import Capability
+
+OLDEST_CUDA = 12
+OLDEST_DRIVERS = {13: 580, 12: 525, 11: 0}  # for each major version of CUDA
+PYTORCH_FOR_CUDA_12 = "https://download.pytorch.org/whl/cu126"
+UPDATE_DRIVER = "Update the NVIDIA driver to version 580 or later."
+JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: Capability
+
+    @property
+    def is_jetson(self) -> bool:
+        return self.capability in JETSONS
+
+
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs, or None without a driver and a GPU."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000
+
+
+def cuda_of_driver(version: str) -> int | None:
+    """The newest major version of CUDA that a driver such as "550.54.15" runs."""
+    major = version.partition(".")[0]
+    return next(cuda for cuda, oldest in OLDEST_DRIVERS.items() if int(major) >= oldest) if major.isdigit() else None
+
+
+def pytorch_mismatch(built_for: str | None, cuda: int | None) -> str | None:
+    """Why a PyTorch that is `built_for` one CUDA version cannot run on a driver for `cuda`, and the remedy."""
+    if built_for is None or cuda is None or int(built_for.partition(".")[0]) <= cuda:
+        return None
+    cause = f"PyTorch is built for CUDA {built_for}, and the driver runs CUDA {cuda} at most."
+    if cuda < OLDEST_CUDA:
+        return f"{cause} {UPDATE_DRIVER}"
+    repair = pip_command("install", "--force-reinstall", "torch", "--index-url", PYTORCH_FOR_CUDA_12)
+    return f"{cause} Update the driver to version 580 or later, or run `{repair}`."
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def pip_command(action: str, *arguments: str) -> str:
+    """The command for this very environment, which has no pip if uv made it."""
+    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+        return shlex.join(["uv", "pip", action, "--python", sys.executable, *arguments])
+    return shlex.join([sys.executable, "-m", "pip", action, *(["-y"] if action == "uninstall" else []), *arguments])

@@ -1,0 +1,81 @@
+"""A machine that cannot run its TensorRT is refused before any work, with the command that repairs it."""
+
+import pytest
+import torch
+from fake_tensorrt import B200, H100, T4, V100, show_gpu, show_tensorrt
+from user_commands import refused
+
+from cosyexport.engines.backends import available_backends, check_machine
+from cosyexport.engines.machine import cuda_of_driver
+from cosyexport.engines.runner import EngineError
+from cosyexport.engines.tensorrt import backend, library
+from cosyexport.errors import MachineError
+
+
+def refusal(tmp_path):
+    message = refused("all", "demo", "-o", tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+    return message
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "card", "cuda", "words"),
+    [
+        ("tensorrt", "11.3.0", T4, 12, ["built for CUDA 13", "tensorrt-cu13-libs &&", "install 'tensorrt-cu12>="]),
+        ("tensorrt_rtx", "1.7.1", T4, 12, ["extra for this machine is `rtx-cu12`", "install 'tensorrt-rtx-cu12>="]),
+        ("tensorrt_rtx", "1.7.1", H100, 12, ["refuses the NVIDIA H100", "'tensorrt-cu12>=", "rtx-cu12==1.4.*"]),
+        ("tensorrt_rtx", "1.7.1", B200, 13, ["refuses the NVIDIA B200", "install 'tensorrt>="]),
+        ("tensorrt", "10.13.3", V100, 12, ["Turing", "'.[onnxruntime-gpu]'"]),
+        ("tensorrt", "10.13.3", T4, 11, ["Update the NVIDIA driver"]),
+    ],
+)
+def test_a_known_mismatch_is_refused_before_the_export(monkeypatch, tmp_path, package, version, card, cuda, words):
+    show_gpu(monkeypatch, card, cuda)
+    show_tensorrt(monkeypatch, package, version)
+    message = refusal(tmp_path)
+    assert [word for word in words if word not in message] == []
+
+
+def test_a_builder_that_does_not_start_is_refused_before_the_export(monkeypatch, tmp_path):
+    def builder(logger):
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    show_gpu(monkeypatch, cuda=12)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0", cuda=None, builder=builder)
+    message = refusal(tmp_path)
+    assert "does not start" in message and "install 'tensorrt-cu12>=" in message
+
+
+def test_a_card_for_which_nothing_builds_is_a_fault_of_the_machine(monkeypatch):
+    def fail():
+        raise EngineError("It could not build an engine of one layer.")
+
+    show_gpu(monkeypatch, B200)
+    show_tensorrt(monkeypatch, "tensorrt_rtx", "1.4.0")
+    monkeypatch.setattr(backend, "try_smallest_engine", fail)
+    with pytest.raises(MachineError, match="extra for this machine is `tensorrt`"):
+        check_machine()
+
+
+def test_the_default_install_on_a_cuda_12_driver_gets_both_repairs_at_once(monkeypatch, tmp_path):
+    show_gpu(monkeypatch, cuda=12)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    message = refusal(tmp_path)
+    assert "whl/cu126" in message and "install 'tensorrt-cu12>=" in message
+    check_machine(device="cpu")
+
+
+def test_a_build_for_cuda_12_runs_on_a_later_driver_and_keeps_its_plans_apart(monkeypatch):
+    show_gpu(monkeypatch, cuda=13)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0", cuda=12)
+    monkeypatch.setattr(backend, "try_smallest_engine", lambda: None)
+    check_machine()
+    assert available_backends()[0].name == "tensorrt"
+    assert library.library_name() == "TensorRT 11.3.0 for CUDA 12"
+
+
+def test_a_drivers_version_tells_its_cuda():
+    versions = "580.65.06", "575.57", "525.60", "470.256", "version unknown"
+    assert [cuda_of_driver(version) for version in versions] == [13, 12, 12, 11, None]
