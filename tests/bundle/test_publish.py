@@ -80,6 +80,19 @@ def test_a_second_gpu_adds_its_engines_and_rungs(hub, verified, tmp_path):
     assert all(words in card for words in ("GPU a", "GPU b", "RTX 1.4.0.76", "license: mit", "base_model: org/base"))
 
 
+def test_a_graph_that_a_later_release_adds_costs_no_other_gpu_its_engines(hub, verified, tmp_path):
+    publish_bundle(verified, REPO)
+    pulled = pull_bundle(REPO, tmp_path / "pulled")
+    add(pulled, {"graphs/newer.fp16.onnx": b"graph"})
+    publish_bundle(verify(build(pulled, "b")), REPO)
+    assert keys(hub) == {"a", "b"}
+
+
+def test_upload_bars_stay_out_of_a_log(hub, verified, capsys):
+    publish_bundle(verified, REPO)
+    assert "\r" not in capsys.readouterr().err
+
+
 def test_an_engine_of_a_rung_with_other_bytes_is_dropped(hub, verified, tmp_path):
     publish_bundle(verify(build(verified, "b", "fp32", graph=b"one")), REPO)
     publish_bundle(verify(build(export(tmp_path / "third"), "c", "fp32", graph=b"two")), REPO)

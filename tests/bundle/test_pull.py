@@ -174,6 +174,7 @@ def test_a_folder_that_is_not_a_bundle_is_spared(repo, tmp_path):
         pull_bundle(REPO, tmp_path)
 
 
+@pytest.mark.slow
 def test_two_processes_pull_into_the_cache_and_build(repo):
     code = """
         from cosyexport.bundle.hub.pull import pull_bundle

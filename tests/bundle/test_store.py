@@ -173,6 +173,7 @@ def test_a_read_only_bundle_is_read_without_a_write(root, monkeypatch):
     assert not bundle.writable and not (root / ".cosyexport").exists()
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_adding_leaves_the_old_or_the_new(root, monkeypatch):
     outcomes = set()
     for copy in killed_copies(root, "add(Bundle.open(root), NEW)"):
@@ -193,6 +194,7 @@ def test_a_kill_at_any_step_of_removing_leaves_a_whole_bundle(root):
 
 
 @pytest.mark.parametrize("setup", ["pass", "swap.exchange = lambda *_: False"], ids=["exchange", "two renames"])
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_an_export_leaves_the_old_or_the_new(tmp_path, setup):
     root, outcomes = export(tmp_path / "bundle", {GRAPH: b"old"}).root, set()
     write_files(root, {"notes.txt": b"mine"})
@@ -206,6 +208,7 @@ def test_a_kill_at_any_step_of_an_export_leaves_the_old_or_the_new(tmp_path, set
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 def test_two_processes_build_into_one_bundle(root):
     code = """
         bundle = Bundle.open(sys.argv[1])

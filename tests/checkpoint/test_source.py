@@ -49,6 +49,7 @@ def test_finds_the_optional_files(linked):
     assert "spk2info.pt" in checkpoint.hashes()
 
 
+@pytest.mark.slow
 def test_the_demo_lives_as_long_as_its_object(tiny_checkpoint):
     demo = open_checkpoint("demo")
     folder = demo.folder
@@ -57,6 +58,7 @@ def test_the_demo_lives_as_long_as_its_object(tiny_checkpoint):
     assert not folder.parent.exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_in_a_folder_named_demo_is_not_passed_over(tiny2_folder, tmp_path, monkeypatch):
     (tmp_path / "demo").symlink_to(tiny2_folder)
     monkeypatch.chdir(tmp_path)

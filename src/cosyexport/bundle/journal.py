@@ -51,7 +51,8 @@ def _seal(folder: Path, relative: str) -> Entry:
 
 def commit(root: Path, change: Path, manifest: Manifest) -> None:
     """Make `manifest` and the files in `change / FILES` the bundle's. The caller holds the lock."""
-    added, removed = files_in(change / FILES), read_manifest(root).files.keys() - manifest.files.keys()
+    added = files_in(change / FILES)
+    removed = read_manifest(root).files.keys() - manifest.files.keys()
     for relative in added:
         _check_room(root, relative, manifest)
     for folder in {locate(root, relative).parent for relative in (*added, *removed)}:

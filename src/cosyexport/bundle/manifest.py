@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from cosyexport.errors import CosyExportError
 from cosyexport.files import sha256_of
@@ -19,12 +21,17 @@ MANIFEST = "manifest.json"
 STATE = ".cosyexport"  # the lock, scratch folders, journal and origin of one copy: never listed, never published
 RESERVED = (MANIFEST, STATE, ".git")
 MACHINE_FOLDERS = ("engines", "reports")
-SHA256 = re.compile(r"[0-9a-f]{64}")
 UNSAFE_CHARACTERS = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]|^[A-Za-z]:")
 
 
 class NotABundleError(CosyExportError):
     """There is no manifest, or it is another tool's."""
+
+
+class _Header(msgspec.Struct):
+    """Read first: a newer format may have any shape."""
+
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Entry:
-    sha256: str
-    size: int  # bytes
+    sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    size: Annotated[int, msgspec.Meta(ge=0)]  # bytes
 
     def fault_of(self, path: Path, hashed: bool = True) -> str | None:
         """How a file differs from this entry."""
@@ -124,10 +131,8 @@ def read_manifest(root: Path) -> Manifest:
 
 def parse_manifest(content: bytes, where: object) -> Manifest:
     try:
-        data = json.loads(content)
-        _check_format(data, where)
-        manifest = _from_data(data)
-    except (ValueError, RecursionError) as error:
+        manifest = _from_data(json.loads(content), where)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise CosyExportError(f"{where} is malformed: {error}. Export, pull or copy the bundle again.") from error
     for relative in manifest.files:
         check_relative(relative, where)
@@ -136,43 +141,16 @@ def parse_manifest(content: bytes, where: object) -> Manifest:
     return manifest
 
 
-def _check_format(data: Any, where: object) -> None:
+def _from_data(data: Any, where: object) -> Manifest:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise NotABundleError(f"{where} is not the manifest of a cosyexport bundle. Name a bundle's folder.")
-    version = _field(data, "format_version", int)
+    version = msgspec.convert(data, _Header).format_version
     if version > FORMAT_VERSION:
         raise CosyExportError(
             f"{where} has format version {version}, and this cosyexport reads up to {FORMAT_VERSION}. "
             "Upgrade cosyexport."
         )
-    if version < 1:
-        raise ValueError(f"there is no format version {version}")
-
-
-def _from_data(data: dict[str, Any]) -> Manifest:
-    source = _field(data, "source", dict)
-    name, is_hub_id = _field(source, "name", str), _field(source, "is_hub_id", bool)
-    return Manifest(
-        Source(name, is_hub_id, _field(source, "revision", str, type(None)), _table(source, "hashes", str)),
-        _field(data, "options", dict),
-        _table(data, "tools", str),
-        {relative: _entry(relative, entry) for relative, entry in _table(data, "files", dict).items()},
-    )
-
-
-def _entry(relative: str, data: dict[str, Any]) -> Entry:
-    sha256, size = data.get("sha256"), data.get("size")
-    if not isinstance(sha256, str) or not SHA256.fullmatch(sha256) or type(size) is not int or size < 0:
-        raise ValueError(f"{relative!r} needs a SHA-256 and a size")
-    return Entry(sha256, size)
-
-
-def _table(data: dict[str, Any], key: str, kind: type) -> dict[str, Any]:
-    table = _field(data, key, dict)
-    return {name: _field(table, name, kind) for name in table}
-
-
-def _field(data: dict[str, Any], key: str, *kinds: type) -> Any:
-    if type(data.get(key)) not in kinds:
-        raise ValueError(f"{key!r} is missing or is not of type {kinds[0].__name__}")
-    return data.get(key)
+    manifest = msgspec.convert(data, Manifest)
+    if "files" not in data or "hashes" not in data["source"]:  # their defaults are for a bundle in the making
+        raise ValueError("it lacks `files` or `source.hashes`")
+    return manifest

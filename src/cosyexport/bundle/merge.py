@@ -16,15 +16,21 @@ Verdicts = dict[str, dict[str, Any]]
 
 
 def is_same_export(first: Manifest, second: Manifest) -> bool:
-    """The same checkpoint, options and weights, and for each graph one rung with the same bytes in both."""
-    ours, theirs = _rungs(first), _rungs(second)
+    """The same checkpoint, options and weights, and for each graph one rung with the same bytes in both.
+
+    A graph that only one has does not count: `build` adds a later release's graphs to an older bundle.
+    """
+    ours = _rungs(first)
+    theirs = _rungs(second)
+    shared = {graph for graph, _ in ours} & {graph for graph, _ in theirs}
     agreed = {graph for (graph, rung), files in ours.items() if theirs.get((graph, rung)) == files}
-    return _core(first) == _core(second) and agreed == {graph for graph, _ in (*ours, *theirs)}
+    return _core(first) == _core(second) and agreed == shared
 
 
 def additions(base: Manifest, other: Manifest, keys: Iterable[str], read: Callable[[str], bytes]) -> dict[str, Entry]:
     """The rungs that only `other` has, and its engines under `keys`, except those built from a rung that differs."""
-    ours, theirs = _rungs(base), _rungs(other)
+    ours = _rungs(base)
+    theirs = _rungs(other)
     files = {name: entry for rung in theirs.keys() - ours.keys() for name, entry in theirs[rung].items()}
     engines = other.under(*(f"engines/{key}" for key in keys))
     differing = {rung for rung in theirs.keys() & ours.keys() if theirs[rung] != ours[rung]}

@@ -228,7 +228,8 @@ class Bundle:
 
     def _check_not_replaced(self, manifest: Manifest | None = None) -> None:
         # A folder's number may be used again, so the source and the options are compared too.
-        old, new = self.manifest, manifest or self.manifest
+        old = self.manifest
+        new = manifest or old
         if folder_id(self.root) != self._id or (old.source, old.options) != (new.source, new.options):
             raise CosyExportError(
                 f"{self._shown_as} was replaced or moved while it was in use, and was left as it is. "

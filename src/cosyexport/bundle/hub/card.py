@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import yaml
 
 from cosyexport.bundle.manifest import Manifest, Source
@@ -40,6 +41,22 @@ Where no engine fits the GPU, one is built from the ONNX graphs and verified bef
 **An engine is executable code.** Load this bundle only if you trust its publisher, and pin it with `--revision`."""
 
 
+class _Tolerance(msgspec.Struct):
+    limit: float
+
+
+class _Check(msgspec.Struct):
+    """What the card shows of a check, which any release may have written."""
+
+    status: str
+    graph: str = ""
+    backend: str = ""
+    precision: str = ""
+    reason: str | None = None
+    error: float | None = None
+    tolerance: _Tolerance | None = None
+
+
 @dataclass(frozen=True)
 class Credit:
     """What the front matter states. None is "not given"."""
@@ -62,8 +79,8 @@ class Credit:
     @classmethod
     def of_card(cls, card: str) -> Credit:
         try:
-            stated = _table(yaml.safe_load(match[1]) if (match := FRONT_MATTER.match(card)) else None)
-        except yaml.YAMLError:
+            stated = msgspec.yaml.decode(match[1], type=dict) if (match := FRONT_MATTER.match(card)) else {}
+        except msgspec.MsgspecError:
             return cls()
         values = (stated.get("license"), stated.get("base_model"))
         return cls(*(value if isinstance(value, str) and value != UNKNOWN else None for value in values))
@@ -87,7 +104,7 @@ def render_card(repo: str, manifest: Manifest, report: dict[str, Any], verdicts:
         USAGE.format(repo=repo),
         "## Parity",
         "The last verification before publishing. Errors are relative L2; a pass holds only on the device that ran it.",
-        _parity_table(_tables(report.get("checks"))),
+        _parity_table(_checks(report.get("checks"))),
         *(f"Note: {markdown_text(note)}" for note in report.get("notes") or ()),
         "## Engines",
         _engine_table(manifest, verdicts),
@@ -118,10 +135,10 @@ def _facts(manifest: Manifest, credit: Credit) -> str:
     return markdown_table(("Field", "Value"), rows)
 
 
-def _parity_table(checks: list[dict[str, Any]]) -> str:
+def _parity_table(checks: list[_Check]) -> str:
     groups = defaultdict(list)
     for check in checks:
-        groups[tuple(str(check.get(key, "")) for key in ("graph", "backend", "precision"))].append(check)
+        groups[check.graph, check.backend, check.precision].append(check)
     rows = [(*subject, _outcome(group), *_closest_call(group)) for subject, group in groups.items()]
     return markdown_table(("Graph", "Back end", "Precision", "Checks", "Worst error", "Its tolerance"), rows)
 
@@ -137,28 +154,26 @@ def _engine_table(manifest: Manifest, verdicts: Verdicts) -> str:
 def _engine_row(verdict: dict[str, Any]) -> tuple[object, ...]:
     outcome = "pass" if verdict["passed"] is True else "fail" if verdict["passed"] is False else "not run"
     about = (verdict.get(key, "") for key in ("device", "library", "graph", "rung"))
-    return (*about, outcome, *_closest_call(_tables(verdict.get("checks"))))
+    return (*about, outcome, *_closest_call(_checks(verdict.get("checks"))))
 
 
-def _outcome(checks: list[dict[str, Any]]) -> str:
-    counts = Counter(str(check.get("status")) for check in checks)
-    reasons = {str(check["reason"]) for check in checks if check.get("status") == "not run" and check.get("reason")}
+def _outcome(checks: list[_Check]) -> str:
+    counts = Counter(check.status for check in checks)
+    reasons = {check.reason for check in checks if check.status == "not run" and check.reason}
     return "; ".join([*(f"{count} {status}" for status, count in counts.items()), *sorted(reasons)])
 
 
-def _closest_call(checks: list[dict[str, Any]]) -> tuple[str, str]:
+def _closest_call(checks: list[_Check]) -> tuple[str, str]:
     """The error that is largest against its own tolerance, and that tolerance."""
-    pairs = [(check.get("error"), _table(check.get("tolerance")).get("limit")) for check in checks]
-    measured = [(e, limit) for e, limit in pairs if isinstance(e, int | float) and isinstance(limit, int | float)]
+    measured = [(check.error, check.tolerance.limit) for check in checks if check.tolerance and check.error is not None]
     if not measured:
         return "", ""
     error, limit = max(measured, key=lambda pair: pair[0] / max(pair[1], 1e-30))
     return f"{error:.1e}", f"{limit:.1e}"
 
 
-def _table(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _tables(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+def _checks(data: object) -> list[_Check]:
+    try:
+        return msgspec.convert(data, list[_Check])
+    except msgspec.ValidationError:
+        return []  # a verdict that someone edited in the repository must not stop others from publishing

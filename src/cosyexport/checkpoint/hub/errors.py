@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -69,7 +70,7 @@ def hub_errors(repo: str, doing: str) -> Iterator[None]:
     Inside, the client's download timeouts are at most `TIMEOUTS_S`.
     """
     try:
-        with _bounded_timeouts(), redacted_logs("huggingface_hub"):
+        with _bounded_timeouts(), _no_bars_in_logs(), redacted_logs("huggingface_hub"):
             yield
     except CosyExportError:
         raise
@@ -99,6 +100,21 @@ def redacted_logs(library: str) -> Iterator[None]:
     finally:
         for handler in handlers:
             handler.removeFilter(redact)
+
+
+@contextmanager
+def _no_bars_in_logs() -> Iterator[None]:
+    """The client draws its upload bars even where standard error is a file."""
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    if sys.stderr.isatty() or are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
 
 
 @contextmanager
