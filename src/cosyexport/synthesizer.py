@@ -14,6 +14,7 @@ import torch
 
 from cosyexport.artifacts.loading import Runtime, load_runtime
 from cosyexport.errors import CosyExportError
+from cosyexport.runtime.acoustic.flow.prefix_cache import CacheStats
 from cosyexport.runtime.acoustic.sample_rate import checked_rate, resampled
 from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Read
 from cosyexport.runtime.async_text import AsyncText, running_loop
@@ -26,6 +27,7 @@ from cosyexport.runtime.voices.audio import AudioSource, as_array
 from cosyexport.runtime.voices.voice import Voice, check_voice
 
 MAX_QUEUE = 256  # requests, running or waiting
+MAX_CACHE_GB = 10_000
 
 Text = str | Iterable[str] | AsyncIterable[str] | Sequence[int] | np.ndarray
 VoiceChoice = Voice | str | os.PathLike[str]  # a voice, its name, or the path of a recording or a saved voice
@@ -63,13 +65,17 @@ class Synthesizer:
         talker_model: str | None = None,
         talker_api_key: str | None = None,
         talker_timeout: float = 30.0,
+        cache_gb: float | None = None,
     ) -> Self:
         """`bundle` is a folder or a Hugging Face id. Engines that this machine lacks are built and verified first.
 
         With `batch_invariant`, a request's audio does not depend on what else is running.
+        `cache_gb` bounds the flow's cache: by default a quarter of the GPU's memory, and with 0 there is none.
         With `talker_url`, tokens come from an OpenAI-compatible server that serves the bundle's `talker-hf/`.
         """
         whole_number("max_queue", max_queue, 1)
+        if cache_gb is not None:
+            number_within("cache_gb", cache_gb, 0, MAX_CACHE_GB)
         runtime = load_runtime(
             bundle,
             backend,
@@ -80,6 +86,7 @@ class Synthesizer:
             talker_model=talker_model,
             talker_api_key=talker_api_key,
             talker_timeout=talker_timeout,
+            cache_gb=cache_gb,
         )
         return cls(runtime, max_queue)
 
@@ -131,7 +138,7 @@ class Synthesizer:
         speed: float = 1.0,
         normalize: bool = True,
         left_context: int = Chunking.left_context,
-        first_chunk: int = Chunking.first_chunk,
+        first_chunk: int | None = Chunking.first_chunk,
         max_chunk: int = Chunking.max_chunk,
         early_first_chunk: bool = False,
         sample_rate: int | None = None,
@@ -146,7 +153,7 @@ class Synthesizer:
         rate = checked_rate(sample_rate)
         chunking = Chunking(
             whole_number("left_context", left_context, 0),
-            whole_number("first_chunk", first_chunk, 1),
+            None if first_chunk is None else whole_number("first_chunk", first_chunk, 1),
             whole_number("max_chunk", max_chunk, 1),
             bool(early_first_chunk),
         )
@@ -214,6 +221,10 @@ class Synthesizer:
             readers = (reader_of(iter(ids)) for _ in range(1))
             chunks = self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)
             return np.concatenate(list(self._at_rate(chunks, rate)))
+
+    def cache_stats(self) -> CacheStats:
+        """The flow's cache: its hits and misses so far, and its size."""
+        return self._pipeline.acoustic.cache.stats()
 
     def warm_up(self) -> None:
         """On a GPU, record the usual shapes as CUDA graphs now, so that no request waits for that."""

@@ -10,6 +10,11 @@ from released.interface import PINNED, describe_interface
 
 RELEASED = json.loads(PINNED.read_text(encoding="utf-8"))
 
+# The first chunk's default became "as early as is exact". It gives the mel of the released default, 25, sooner.
+RELEASED["commands"]["speak"]["--first-chunk"]["default"] = None
+RELEASED["commands"]["eval"]["--first-chunk"]["default"] = None
+next(each for each in RELEASED["calls"]["Synthesizer.stream"] if each["name"] == "first_chunk")["default"] = "None"
+
 
 @pytest.fixture(scope="module")
 def today():

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from voices import TEXT, error, exactly, flow_voice
 
 from cosyexport.artifacts.contents import Contents
 from cosyexport.models.hift import noise_from_start
-from cosyexport.runtime.acoustic.flow import FlowStream
+from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask
 from cosyexport.runtime.acoustic.scheduler import Render
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Planner, Window
+from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.talker.speech_tokens import reader_of
 
 chunkings = st.builds(Chunking, st.integers(0, 60), st.integers(1, 60), st.integers(1, 150), st.booleans())
@@ -25,8 +27,8 @@ def reference(fp32_bundle):
     return Contents.open(fp32_bundle).reference()
 
 
-def plan(reference, max_frames, prompt, count, chunking):
-    planner, read = Planner(reference.dims.flow, max_frames, prompt), reader_of(iter(range(count)))
+def plan(reference, max_frames, prompt, count, chunking, head_start=False):
+    planner, read = Planner(reference.dims.flow, max_frames, prompt, head_start), reader_of(iter(range(count)))
     return list(planner.offline(read) if chunking is None else planner.streaming(read, chunking))
 
 
@@ -60,6 +62,21 @@ def test_with_all_context_a_token_has_one_window_start_whatever_the_chunks(refer
 def test_default_chunks_are_the_originals(reference):
     assert [w.keep_to for w in plan(reference, 3000, 18, 400, Chunking())] == [32, 82, 182, 282, 382, 400]
     assert [w.keep_to for w in plan(reference, 3000, 18, 90, Chunking(25, 8, 100, True))] == [8, 32, 82, 90]
+
+
+@settings(max_examples=300)
+@given(st.integers(25, 300), st.integers(0, 200), st.integers(1, 300), st.integers(0, 60))
+def test_a_head_start_only_cuts_the_first_window_at_a_border(reference, room, prompt, count, left_context):
+    plain, early = (plan(reference, 2 * (room + prompt), prompt, count, Chunking(left_context), on) for on in (0, 1))
+    border = -(prompt + 5) % 25 + 5
+    if border >= plain[0].end or count < border + 3:
+        assert early == plain
+    else:
+        assert early[0] == Window(0, 0, border, border, list(range(border + 3)), True, False, True, True)
+        assert early[1:] == [replace(plain[0], keep_from=border), *plain[1:]]
+    for window, following in itertools.pairwise(early):  # a last window may turn out to fit whole
+        assert window.continued == (window.start == following.start) or (following.last and following.start == 0)
+    assert not early[-1].continued
 
 
 @settings(max_examples=10)
@@ -98,7 +115,8 @@ def test_the_default_stream_is_the_reference_on_the_same_windows(tts, golden, re
 def test_the_noise_starts_again_after_frame_15000(tts, golden):
     def mel(start):
         window = Window(start, start, start + 25, start + 25, list(range(28)), streaming=True, last=False)
-        tts._pipeline.renderer.submit(job := Render(0.0, (FlowStream(flow_voice(golden, 25)), window)))
+        task = FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 25)), window, cached=False)
+        tts._pipeline.acoustic.submit(job := Render(Playback(), task))
         return job.result.result()
 
     assert np.array_equal(mel(7500 + 100), mel(100))
@@ -143,10 +161,10 @@ def test_an_offline_window_continues_the_mel_before_it(tts, golden, reference):
 
 
 def test_a_stream_keeps_the_same_state_however_long_it_is(tts, golden, monkeypatch):
-    vocoder, kept = tts._pipeline.renderer.vocoder, []
+    vocoder, kept = tts._pipeline.acoustic.vocoder, []
     advance = vocoder._advance
     monkeypatch.setattr(vocoder, "_advance", lambda s, *a: (kept.append(s.mel.shape[1]), advance(s, *a))[1])
-    assert len(list(tts.stream(TEXT, flow_voice(golden), seed=0, **exactly(800)))) == len(kept) == 10
+    assert len(list(tts.stream(TEXT, flow_voice(golden), seed=0, first_chunk=25, **exactly(800)))) == len(kept) == 10
     assert len(set(kept[2:-1])) == 1
 
 

@@ -34,9 +34,10 @@ def bundle_pipeline(
     remote: RemoteTalker | None = None,
     sampler: Sampler = sample,
     rows_are_alike: bool = True,
+    cache_gb: float | None = None,
 ) -> Pipeline:
     if remote is not None:
-        return Pipeline(contents.dims, runners, remote, batch_invariant)
+        return Pipeline(contents.dims, runners, remote, batch_invariant, cache_gb)
     embeddings = contents.embeddings(runners["talker"].device)
     talker = TalkerEngine(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
-    return Pipeline(contents.dims, runners, talker, batch_invariant)
+    return Pipeline(contents.dims, runners, talker, batch_invariant, cache_gb)

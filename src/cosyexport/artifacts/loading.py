@@ -49,6 +49,7 @@ def load_runtime(
     talker_model: str | None = None,
     talker_api_key: str | None = None,
     talker_timeout: float = 30.0,
+    cache_gb: float | None = None,
 ) -> Runtime:
     """The arguments are those of `Synthesizer.load`."""
     chosen = available_backends(backend, device)[0]
@@ -75,7 +76,7 @@ def load_runtime(
         sampler = talker.sampler
     precisions = {name: record.rung for name, record in records.items()}
     precisions |= {fused_name(name): runners[name].rung.name for name in fused}
-    pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike)
+    pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
     log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
     return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions)
 

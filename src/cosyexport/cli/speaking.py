@@ -43,11 +43,19 @@ delivery_options = options(
     click.option(
         "--left-context", type=click.IntRange(0), default=25, help="Tokens before a chunk; 0 is all that fit."
     ),
-    click.option("--first-chunk", type=click.IntRange(1), default=25, help="In tokens. Each later chunk doubles."),
+    click.option(
+        "--first-chunk", type=click.IntRange(1), help="In tokens; later chunks double.  [default: as early as is exact]"
+    ),
     click.option("--max-chunk", type=click.IntRange(1), default=100, help="In tokens."),
     click.option("--early-first-chunk", is_flag=True, help="End it at once, not on the chunk mask's next border."),
 )
 loading_options = options(
+    click.option(
+        "--cache-gb",
+        type=click.FloatRange(0),
+        metavar="GB",
+        help="The most memory for the flow's cache; 0 for none.  [default: a quarter of the GPU's]",
+    ),
     click.option("--batch-invariant", is_flag=True, help="Keep each row's audio independent of the other rows."),
     backend_options,
     revision_option,
@@ -59,7 +67,7 @@ loading_options = options(
 def setup_from(bundle: str, given: dict[str, Any]) -> Setup:
     from cosyexport.speaking.utterance import Setup
 
-    others = {name: given[name] for name in ("batch_invariant", "talker_url", "talker_model")}
+    others = {name: given[name] for name in ("batch_invariant", "cache_gb", "talker_url", "talker_model")}
     others["talker_api_key"] = os.environ.get(API_KEY_VARIABLE) or None
     return Setup(bundle, given["backend"], given["device"], given["revision"], others)
 

@@ -16,6 +16,7 @@ from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.onnx.dit import DiTBody
 from cosyexport.exporters.onnx.flow import estimator_body
+from cosyexport.exporters.onnx.history import History, Past
 from cosyexport.exporters.onnx.layers import Convolution, Dense, additive_mask, frozen
 from cosyexport.exporters.onnx.unet import CausalTaps, UNetBody
 from cosyexport.exporters.onnx.write import write_onnx
@@ -75,10 +76,12 @@ class _SkipsPadding(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor, past: Past
+    ) -> tuple[Tensor, Past]:
         shift, scale, gate, *others = vectors
         kept = (mask[:, 0, -1] == 0).float()[..., None]
-        return self.block(x, (shift, scale, gate * kept, *others), cos, sin, mask)
+        return self.block(x, (shift, scale, gate * kept, *others), cos, sin, mask, past)
 
 
 def _honour_mask(body: DiTBody | UNetBody) -> None:
@@ -118,7 +121,7 @@ class EstimatorGraph(nn.Module):
     def forward(self, x: Tensor, mask: Tensor, mu: Tensor, t: Tensor, spks: Tensor, cond: Tensor) -> tuple[Tensor, ...]:
         inputs = torch.cat(self.body.ordered(x, mu, cond, spks[..., None].expand_as(x)), dim=1).transpose(1, 2)
         scores_mask = additive_mask(self._allowed(mask), self.body.rung)
-        hidden, streams = self.body(inputs, self.modulation(t.float()), scores_mask)
+        hidden, streams = self.body(inputs, self.modulation(t.float()), scores_mask, History())
         velocity = self.project_out(hidden.transpose(1, 2)).to(x.dtype)
         return velocity * mask if isinstance(self.body, UNetBody) else velocity, *streams
 

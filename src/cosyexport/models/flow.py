@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cosyexport.checkpoint.config.dims import DiTDims, FlowDims, ModelDims
 from cosyexport.checkpoint.shapes import UNET_KERNEL
 from cosyexport.models import conformer, dit, unet
-from cosyexport.models.layers import PaddedConv, load_network
+from cosyexport.models.layers import PaddedConv, load_network, time_features
 
 NOISE_FRAMES = 15000
 
@@ -139,3 +139,12 @@ class Flow(nn.Module):
             positions = torch.arange(len(tokens) * self.dims.frames_per_token, device=tokens.device)
         *_, x = self.path(self.conditions(tokens, prompt_mel, speaker, positions, streaming), positions, streaming)
         return x[0, prompt_mel.shape[1] :].T
+
+
+def modulation_table(flow: Flow) -> Tensor:
+    """(steps, vectors, width): all that the estimator makes of each step's time, in the order in which it is used."""
+    estimator = flow.estimator
+    times = time_grid(flow.dims)[:-1].to(estimator.project_out.weight.device)
+    time = estimator.time(time_features(times, estimator.time_size))
+    vectors = [estimator.get_submodule(name)(time) for name in estimator.modulations]
+    return torch.cat(vectors, dim=1).view(len(times), -1, estimator.dims.width)

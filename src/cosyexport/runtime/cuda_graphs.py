@@ -6,7 +6,7 @@ import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.scratch import Scratch
+from cosyexport.progress import log
 
 MAX_RECORDINGS = 256
 
@@ -33,9 +34,10 @@ class CudaGraphs:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
         self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
-        self._slots = Scratch()
+        self._inputs = Scratch()
+        self._has_warned = False
 
     def __call__(self, name: Hashable, work: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         """`work(*inputs)`. What it does must depend only on `name` and the inputs' shapes.
@@ -45,28 +47,49 @@ class CudaGraphs:
         if not self._enabled:
             return work(*inputs)
         key = name, *(tensor.shape for tensor in inputs)
-        if (recording := self._recordings.get(key)) is None:
+        if key not in self._recordings:
             with NO_CAPTURE:
                 outputs = work(*inputs)
-                self._record(key, work, inputs)
+                self._recordings[key] = self._record(work, inputs)
+                if len(self._recordings) > MAX_RECORDINGS:
+                    self._recordings.popitem(last=False)
             return outputs
         self._recordings.move_to_end(key)
-        for slot, tensor in zip(recording.inputs, inputs, strict=True):
-            slot.copy_(tensor)
+        if (recording := self._recordings[key]) is None:
+            with NO_CAPTURE:
+                return work(*inputs)
+        for recorded, tensor in zip(recording.inputs, inputs, strict=True):
+            recorded.copy_(tensor)
         recording.graph.replay()
         return recording.outputs
 
-    def _record(self, key: Hashable, work: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]) -> None:
-        slots, graph = self._slots.like(inputs), torch.cuda.CUDAGraph()
-        with _no_garbage_collection():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = work(*slots)
-            finally:
-                graph.capture_end()
-        self._recordings[key] = _Recording(graph, slots, outputs)
-        if len(self._recordings) > MAX_RECORDINGS:
-            self._recordings.popitem(last=False)
+    def _record(self, work: Callable[..., tuple[Tensor, ...]], inputs: tuple[Tensor, ...]) -> _Recording | None:
+        """None if the capture fails. The work has just run, so that is the machine's fault and not the work's."""
+        try:
+            recorded = self._inputs.like(inputs)
+            graph = torch.cuda.CUDAGraph()
+            with _no_garbage_collection():
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = work(*recorded)
+                finally:
+                    graph.capture_end()
+        except Exception as error:
+            self._recover(error)
+            return None
+        return _Recording(graph, recorded, outputs)
+
+    def _recover(self, error: Exception) -> None:
+        if not self._has_warned:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            log.warning(
+                "A CUDA graph could not be recorded (%s). Its work is launched plainly, which is slower.", cause
+            )
+        self._has_warned = True
+        # After a failed capture PyTorch goes on giving this stream the pool's memory, and refuses the pool to the next.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)  # type: ignore[attr-defined,arg-type]
+        self._pool = torch.cuda.graph_pool_handle()
 
 
 @contextmanager

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
-from cosyexport.runtime.acoustic.flow import FlowStream
-from cosyexport.runtime.acoustic.scheduler import Render, Renderer
+from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask, prompt_window
+from cosyexport.runtime.acoustic.scheduler import AcousticScheduler, PromptRender, Render
 from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
-from cosyexport.runtime.acoustic.windows import Planner, Read, Window
+from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, Planner, Read, Window
 from cosyexport.runtime.cuda_graphs import joined
 from cosyexport.runtime.request import Request, Sampling
 from cosyexport.runtime.talker.decode_batch import TalkerEngine
@@ -25,26 +24,9 @@ from cosyexport.runtime.talker.speech_tokens import LocalTalker, ServedTalker, T
 from cosyexport.runtime.text.prompts import Prompt
 from cosyexport.runtime.voices.voice import Voice
 
-OFFLINE_PATIENCE_S = 2.0  # how long work that nobody is listening to yields to streams
+HEAD_START_SAFETY = 2.0  # how many times over a head start must cover the wait for the next chunk
 
 Plan = Callable[[Read], Iterator[Window]]
-
-
-class _Clock:
-    """When a request's next audio is needed: first chunks at once, later ones when the listener would run dry."""
-
-    def __init__(self, live: bool) -> None:
-        self._live = live
-        self._dry_at = -math.inf
-
-    def due(self) -> float:
-        if not self._live:
-            return time.monotonic() + OFFLINE_PATIENCE_S
-        return self._dry_at
-
-    def played(self, seconds: float) -> None:
-        if seconds:
-            self._dry_at = max(self._dry_at, time.monotonic()) + seconds
 
 
 class Pipeline:
@@ -56,11 +38,12 @@ class Pipeline:
         runners: Mapping[str, Runner],
         talker: TalkerEngine | RemoteTalker,
         batch_invariant: bool = False,
+        cache_gb: float | None = None,
     ) -> None:
         self.dims, self.runners = dims, runners
         self._max_frames = runners["flow"].spec.longest("frames")
-        self.renderer = Renderer(dims, runners, batch_invariant)
-        self.renderer.start()
+        self.acoustic = AcousticScheduler(dims, runners, batch_invariant, cache_gb)
+        self.acoustic.start()
         self.talker_worker: TalkerWorker | None = None
         self.talker: Talker
         if isinstance(talker, TalkerEngine):
@@ -72,7 +55,7 @@ class Pipeline:
 
     def warm_up(self) -> None:
         if self.runners["flow"].capturable:
-            rendered = self.renderer.errand(self.renderer.warm_up)
+            rendered = self.acoustic.call(self.acoustic.warm_up)
             if self.talker_worker is not None:
                 self.talker_worker.warm_up()
             rendered.result()
@@ -80,10 +63,10 @@ class Pipeline:
     def close(self) -> None:
         if self.talker_worker is not None:
             self.talker_worker.close()
-        self.renderer.close()
+        self.acoustic.close()
 
     def planner(self, voice: Voice) -> Planner:
-        return Planner(self.dims.flow, self._max_frames, len(voice.tokens))
+        return Planner(self.dims.flow, self._max_frames, len(voice.tokens), head_start=self.acoustic.cache.capacity > 0)
 
     def token_readers(self, prompts: Iterable[Prompt], sampling: Sampling, request: Request) -> Generator[Read]:
         """One for each piece of the text."""
@@ -92,15 +75,15 @@ class Pipeline:
                 yield TokenReader(runs, self.dims.talker)
 
     def mel(self, windows: Iterator[Window], voice: Voice, request: Request) -> np.ndarray:
-        flow, clock = FlowStream(voice), _Clock(live=False)
-        return np.concatenate(
-            [self._render(Render(clock.due(), (flow, window)), request) for window in windows], axis=1
-        )
+        with self._flow_stream(voice) as flow:
+            jobs = (Render(request.playback, self._task(flow, window)) for window in windows)
+            return np.concatenate([self._render(job, request) for job in jobs], axis=1)
 
     def vocode(self, mel: np.ndarray, noise: np.ndarray | None, request: Request) -> np.ndarray:
-        stream, clock, step = VocoderStream(noise), _Clock(live=False), self.renderer.vocoder.max_frames
+        stream = VocoderStream(noise)
+        step = self.acoustic.vocoder.max_frames
         parts = (
-            Render(clock.due(), given=mel[:, at : at + step], vocoder=stream, last=at + step >= mel.shape[1])
+            Render(request.playback, given=mel[:, at : at + step], vocoder=stream, last=at + step >= mel.shape[1])
             for at in range(0, mel.shape[1], step)
         )
         return joined([self._render(part, request) for part in parts])
@@ -108,21 +91,60 @@ class Pipeline:
     def audio(
         self, readers: Generator[Read], plan: Plan, voice: Voice, request: Request, *, live: bool, speed: float = 1.0
     ) -> Generator[np.ndarray]:
-        clock = _Clock(live)
+        request.playback.live = live
         with closing(readers):
+            if live:
+                self._solve_prompt(voice, request)
             for read in readers:
-                flow = FlowStream(voice)
-                vocoder = VocoderStream(stretcher=None if speed == 1 else MelStretcher(speed))
-                samples = 0
-                for window in plan(read):
-                    job = Render(clock.due(), (flow, window), vocoder=vocoder, last=window.last)
-                    chunk = self._render(job, request)
-                    clock.played(len(chunk) / self.dims.mel.sample_rate)
-                    samples += len(chunk)
-                    if len(chunk):
+                seconds = 0.0
+                with self._flow_stream(voice) as flow:
+                    for chunk in self._chunks(plan(read), flow, speed, request):
+                        request.playback.played(self._seconds(chunk))
+                        seconds += self._seconds(chunk)
                         yield chunk
-                request.piece_seconds.append(samples / self.dims.mel.sample_rate)
+                request.piece_seconds.append(seconds)
+
+    def _chunks(
+        self, windows: Iterator[Window], flow: FlowStream, speed: float, request: Request
+    ) -> Iterator[np.ndarray]:
+        """One piece's audio. A head start waits for the next chunk if its listener would run dry before that comes."""
+        vocoder = VocoderStream(stretcher=None if speed == 1 else MelStretcher(speed))
+        playback = request.playback
+        ready: list[np.ndarray] = []
+        for window in windows:
+            asked = time.monotonic()
+            chunk = self._render(Render(playback, self._task(flow, window), vocoder=vocoder, last=window.last), request)
+            ready += [chunk] if len(chunk) else []
+            if window.is_head_start and not playback.has_begun:
+                token_s = (asked - playback.waiting_since) / len(window.tokens)
+                next_chunk_s = FIRST_CHUNK * token_s + time.monotonic() - asked
+                if self._seconds(chunk) < HEAD_START_SAFETY * next_chunk_s:
+                    continue
+            yield from ready
+            ready.clear()
+
+    def _solve_prompt(self, voice: Voice, request: Request) -> None:
+        """Into the cache, while the talker makes the first tokens."""
+        cache = self.acoustic.cache
+        task = self._task(FlowStream(voice), prompt_window(self.dims.flow, voice))
+        if len(cache.match(task.keys)) < len(task.keys) <= cache.capacity:
+            self.acoustic.submit(request.track(PromptRender(request.playback, task)))
+
+    @contextmanager
+    def _flow_stream(self, voice: Voice) -> Iterator[FlowStream]:
+        stream = FlowStream(voice)
+        try:
+            yield stream
+        finally:
+            stream.holder.closed = True
+            self.acoustic.cache.release(stream.holder)
+
+    def _task(self, flow: FlowStream, window: Window) -> FlowTask:
+        return FlowTask(self.dims.flow, flow, window, cached=self.acoustic.cache.capacity > 0)
+
+    def _seconds(self, audio: np.ndarray) -> float:
+        return len(audio) / self.dims.mel.sample_rate
 
     def _render(self, job: Render, request: Request) -> np.ndarray:
-        self.renderer.submit(request.track(job))
+        self.acoustic.submit(request.track(job))
         return job.result.result()

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cosyexport.errors import BusyError, CosyExportError, CutOffWarning
+from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.worker import Failable, closed_error
 
 MAX_TEMPERATURE = 10.0
@@ -91,8 +92,14 @@ class Request:
         self._admission = admission
         self._jobs: dict[type, Failable] = {}
         self.closed = False
+        self.playback = Playback()
         self.cut_off: list[int] = []  # the length in tokens of each piece that reached its limit
         self.piece_seconds: list[float] = []  # how long the audio of each finished piece of the text lasts
+
+    @property
+    def due(self) -> float:
+        """When its next audio is needed, on the monotonic clock."""
+        return self.playback.due
 
     def track(self, job: Job) -> Job:
         """Closing the request ends the latest job of each kind."""
@@ -103,6 +110,7 @@ class Request:
 
     def close(self, error: CosyExportError | None = None) -> None:
         self.closed = True
+        self.playback.ended = True
         for job in list(self._jobs.values()):
             job.fail(error or CancelledError("The request was cancelled."))
         self._admission.leave(self)

@@ -45,7 +45,7 @@ class Worker(Generic[Job]):
         self.device = device
         self.jobs: list[Job] = []
         self._arrivals: list[Job] = []
-        self._errands: list[tuple[Callable[[], None], Future[None]]] = []
+        self._calls: list[tuple[Callable[[], None], Future[None]]] = []
         self._closed, self._process = False, os.getpid()
         self._changed = threading.Condition()
         self._stream = torch.cuda.Stream(device, priority=-int(urgent)) if device.type == "cuda" else None
@@ -65,12 +65,12 @@ class Worker(Generic[Job]):
             self._arrivals += jobs
             self._changed.notify()
 
-    def errand(self, work: Callable[[], None]) -> Future[None]:
+    def call(self, work: Callable[[], None]) -> Future[None]:
         """Do `work` on this thread and its stream, between two rounds of jobs."""
         done: Future[None] = Future()
         with self._changed:
             self.submit()
-            self._errands.append((work, done))
+            self._calls.append((work, done))
         return done
 
     def close(self) -> None:
@@ -79,6 +79,11 @@ class Worker(Generic[Job]):
             self._changed.notify()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def pause(self, seconds: float) -> None:
+        """On this thread: wait that long, or until there is something new to do."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._arrivals or self._calls, seconds)
 
     def advance(self) -> None:
         raise NotImplementedError
@@ -94,20 +99,20 @@ class Worker(Generic[Job]):
             torch.cuda.set_device(self.device)
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             while self._wait_for_jobs():
-                self._run_errands()
+                self._run_calls()
                 try:
                     self.advance()
                 except Exception as error:  # nobody may be left waiting, whatever went wrong
                     self.abandon(request_error(error))
             self.abandon(closed_error())
-            for _, done in self._errands:
+            for _, done in self._calls:
                 done.set_exception(closed_error())
             if self._stream is not None:
                 self._stream.synchronize()
 
-    def _run_errands(self) -> None:
-        while self._errands:
-            work, done = self._errands.pop(0)
+    def _run_calls(self) -> None:
+        while self._calls:
+            work, done = self._calls.pop(0)
             try:
                 done.set_result(work())
             except Exception as error:
@@ -115,7 +120,7 @@ class Worker(Generic[Job]):
 
     def _wait_for_jobs(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self.jobs or self._arrivals or self._errands)
+            self._changed.wait_for(lambda: self._closed or self.jobs or self._arrivals or self._calls)
             self.jobs += self._arrivals
             self._arrivals = []
             return not self._closed

@@ -122,7 +122,7 @@ class SpeechRequest(BaseModel):
     def delivery(self) -> Delivery:
         """Another speed stretches whole windows, so such a stream has those for its chunks."""
         speed = self.speed or 1.0
-        chunking = Chunking(first_chunk=self.initial_codec_chunk_frames or Chunking.first_chunk)
+        chunking = Chunking(first_chunk=self.initial_codec_chunk_frames or None)
         return Delivery(
             seed=self.seed,
             instruct=self.instructions,

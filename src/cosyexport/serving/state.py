@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from cosyexport.serving.protocol import ApiError
 from cosyexport.serving.service import Service
@@ -45,6 +47,7 @@ class Metrics:
     def __init__(self, state: State) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_CacheCollector(state))
         self.requests = Counter("cosyexport_requests", "Speech requests that ended.", ["status"], registry=registry)
         self.audio = Counter("cosyexport_audio_seconds", "Audio made.", registry=registry)
         self.cut_off = Counter("cosyexport_cut_off", "Requests whose talker reached its limit.", registry=registry)
@@ -58,3 +61,18 @@ class Metrics:
             ("ready", "1 while requests are taken.", lambda: state.service is not None and not state.draining),
         ):
             Gauge(f"cosyexport_{name}", meaning, registry=registry).set_function(read)
+
+
+class _CacheCollector(Collector):
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def collect(self) -> Iterator[Metric]:
+        if self._state.service is None:
+            return
+        stats = self._state.service.tts.cache_stats()
+        yield CounterMetricFamily("cosyexport_cache_hits", "Blocks of the flow's cache that were reused.", stats.hits)
+        yield CounterMetricFamily("cosyexport_cache_misses", "Blocks that had to be solved instead.", stats.misses)
+        yield CounterMetricFamily("cosyexport_cache_evictions", "Blocks dropped to make room.", stats.evictions)
+        yield GaugeMetricFamily("cosyexport_cache_bytes", "The memory that the cache holds.", stats.size)
+        yield GaugeMetricFamily("cosyexport_cache_budget_bytes", "The most that it may hold.", stats.budget)

@@ -26,7 +26,8 @@ from cosyexport.speaking.utterance import Delivery
 
 FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 CANCEL_POLL_S = 0.1  # Triton tells of a cancellation only when asked, and an offline chunk can be a minute of speech
-NOT_TEXT = "max_queue", "max_characters", "batch_invariant"  # every parameter of a model is a string
+# Every parameter of a model is a string.
+NOT_TEXT = "max_queue", "max_characters", "batch_invariant", "cache_gb"
 
 
 class TritonPythonModel:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cosyexport.exporters.onnx.history import History, Past, as_entries, continued, entries_like, with_past
 from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, frozen
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.dit import NORM_EPS, POSITION_GROUPS, POSITION_KERNEL, DiT
@@ -46,15 +47,18 @@ class _Block(nn.Module):
         q, k, v = outputs.chunk(3, dim=-1)
         return torch.cat([parted(q) * self.head_dim**-0.5, parted(k), v], dim=-1)
 
-    def forward(self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor, past: Past
+    ) -> tuple[Tensor, Past]:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors
         qkv = self.qkv(self.modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], -1)
         q, k, v = qkv.split(self.heads * self.head_dim, dim=-1)
-        parts = self._rotate(q, cos, sin), self._rotate(k, cos, sin), v.to(self.dtype)
+        new = self._rotate(k, cos, sin), v.to(self.dtype)
+        parts = self._rotate(q, cos, sin), *with_past(past, *new)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
         x = x + gate * self.o(attend(q, k, v, mask, self.attention).transpose(1, 2).reshape(*x.shape[:-1], -1)).float()
         hidden = F.gelu(self.up(self.modulate(x, mlp_shift, mlp_scale)), approximate="tanh")
-        return x + mlp_gate * self.down(hidden).float()
+        return x + mlp_gate * self.down(hidden).float(), as_entries(past, *new)
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = self.head_dim // 2
@@ -82,25 +86,34 @@ class DiTBody(nn.Module):
         blocks = (
             _Block(b, dims.heads, dims.head_dim, rung, peaks.within(f"blocks.{n}")) for n, b in enumerate(dit.blocks)
         )
-        self.blocks = Repeated(blocks, outputs_like=lambda x, *_: x)
+        self.blocks = Repeated(
+            blocks, outputs_like=lambda x, vectors, cos, sin, mask, past: (x, entries_like(past, mask))
+        )
 
     @staticmethod
     def ordered(x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor) -> list[Tensor]:
         return [x, cond, mu, spks]
 
-    def forward(self, inputs: Tensor, modulation: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, inputs: Tensor, modulation: Tensor, mask: Tensor, history: History
+    ) -> tuple[Tensor, list[Tensor]]:
         """The normalised output, and the residual stream after each block.
 
-        inputs: (rows, frames, 4 * bins), as x, cond, mu, spks. mask: (rows, 1, frames, frames), added to the scores.
+        inputs: (rows, frames, 4 * bins), as x, cond, mu, spks. mask: (rows, 1, frames, keys), added to the scores.
         modulation: (rows, vectors, width), and then the stream is (rows, frames, width);
         or (vectors, width) for all rows, and then it is (rows * frames, width), for which TensorRT has faster norms.
         """
         x = self.project_in(inputs)
         position = x.to(self.dtype).transpose(1, 2)
         for weight, bias in zip(self.position_weights, self.position_biases, strict=True):
-            position = F.mish(F.conv1d(F.pad(position, (POSITION_KERNEL - 1, 0)), weight, bias, groups=POSITION_GROUPS))
+            if past := history.for_convolutions():
+                history.add(as_entries(past, position.transpose(1, 2)))
+                padded = continued(past, position.transpose(1, 2), POSITION_KERNEL - 1).transpose(1, 2)
+            else:
+                padded = F.pad(position, (POSITION_KERNEL - 1, 0))
+            position = F.mish(F.conv1d(padded, weight, bias, groups=POSITION_GROUPS))
         x = x.float() + position.transpose(1, 2).float()
-        frames = torch.arange(x.shape[1], dtype=torch.int32)
+        frames = history.positions(x.shape[1])
         cos, sin = F.embedding(frames, self.cos), F.embedding(frames, self.sin)
         if modulation.ndim == 2:
             x, vectors = x.flatten(0, 1), modulation.flatten().split(x.shape[-1])
@@ -108,6 +121,8 @@ class DiTBody(nn.Module):
             vectors = modulation.split(1, dim=1)
         streams = []
         for n, block in enumerate(self.blocks):
-            x = block(x, vectors[VECTORS_PER_BLOCK * n : VECTORS_PER_BLOCK * (n + 1)], cos, sin, mask)
+            own = vectors[VECTORS_PER_BLOCK * n : VECTORS_PER_BLOCK * (n + 1)]
+            x, entries = block(x, own, cos, sin, mask, history.for_attention())
+            history.add(entries)
             streams.append(x)
         return self.modulate(x, vectors[-1], vectors[-2]), streams

@@ -1,4 +1,4 @@
-"""The flow's two graphs: the token encoder, and the estimator at the solver's fixed times."""
+"""The flow's graphs: the token encoder, and the estimator at the solver's fixed times, with a cache or without."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cosyexport.exporters.onnx.conformer import ConformerGraph
 from cosyexport.exporters.onnx.dit import DiTBody
+from cosyexport.exporters.onnx.history import History
 from cosyexport.exporters.onnx.layers import (
     Dense,
     frozen,
@@ -19,8 +20,8 @@ from cosyexport.exporters.onnx.layers import (
 )
 from cosyexport.exporters.onnx.unet import UNetBody
 from cosyexport.models.dit import DiT
-from cosyexport.models.flow import Estimator, Flow, TokenEncoder, time_grid
-from cosyexport.models.layers import PaddedConv, time_features
+from cosyexport.models.flow import Estimator, Flow, TokenEncoder, modulation_table
+from cosyexport.models.layers import PaddedConv
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
@@ -63,27 +64,31 @@ def estimator_body(estimator: Estimator, rung: Rung, peaks: Peaks, max_frames: i
     )
 
 
-def _modulation_vectors(estimator: Estimator, t: Tensor) -> Tensor:
-    """(len(t), vectors, width): all that the estimator makes of the time, in the order in which it is used."""
-    time = estimator.time(time_features(t.to(estimator.project_out.weight.device), estimator.time_size))
-    vectors = [estimator.get_submodule(name)(time) for name in estimator.modulations]
-    return torch.cat(vectors, dim=1).view(len(t), -1, estimator.dims.width)
-
-
 class FlowGraph(nn.Module):
     """The weights that only turn the time into shifts and scales, two fifths of the DiT's, fold into a table."""
 
     def __init__(self, flow: Flow, spec: GraphSpec, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.modulation = frozen(_modulation_vectors(flow.estimator, time_grid(flow.dims)[:-1]))
-        self.body = estimator_body(flow.estimator, rung, peaks, spec.longest("frames"))
+        self.modulation = frozen(modulation_table(flow))
+        cached_frames = spec.longest("blocks") * flow.dims.chunk_frames if "blocks" in spec.buckets else 0
+        self.body = estimator_body(flow.estimator, rung, peaks, cached_frames + spec.longest("frames"))
         self.project_out = Dense(flow.estimator, ("project_out",), rung, peaks)
 
     def forward(
-        self, x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor, visible: Tensor, step: Tensor
+        self,
+        x: Tensor,
+        mu: Tensor,
+        cond: Tensor,
+        spks: Tensor,
+        visible: Tensor,
+        step: Tensor,
+        past: Tensor | None = None,
+        cache: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         inputs = torch.cat(self.body.ordered(x, mu, cond, spks[:, None].expand_as(x)), dim=-1)
-        mask = prefix_mask(visible, self.body.rung)
-        hidden, streams = self.body(inputs, self.modulation.index_select(0, step).flatten(0, 1), mask)
+        history = History(cache, past)
+        mask = prefix_mask(visible, self.body.rung, history.keys_before())
+        hidden, streams = self.body(inputs, self.modulation.index_select(0, step).flatten(0, 1), mask, history)
+        entries = [] if cache is None else [history.entries()]
         # Channels stay last: TensorRT-RTX 1.4 miscompiles a DiT that ends in a Transpose.
-        return self.project_out(hidden).float().view(x.shape), *streams
+        return self.project_out(hidden).float().view(x.shape), *entries, *streams

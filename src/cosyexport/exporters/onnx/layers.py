@@ -149,16 +149,19 @@ def additive_mask(allowed: Tensor, rung: Rung) -> Tensor:
     return torch.where(allowed, torch.zeros((), dtype=dtype), torch.full((), -math.inf, dtype=dtype))[:, None]
 
 
-def prefix_mask(visible: Tensor, rung: Rung) -> Tensor:
+def prefix_mask(visible: Tensor, rung: Rung, cached: Tensor | None = None) -> Tensor:
     """`additive_mask` for queries (rows, queries) that each see their first `visible` keys.
 
+    Further keys, `cached` (rows, keys), are seen by all of a row's queries where that is 0.
     For a fused kernel it is plain arithmetic. From a comparison, TensorRT-RTX 1.4 makes a sparse kernel that
     reads host memory on each call, and so cannot be replayed in a CUDA graph.
     """
-    keys = torch.arange(visible.shape[1], dtype=torch.int32)
+    beyond = keys_beyond(visible, torch.arange(visible.shape[1], dtype=torch.int32))
+    if cached is not None:
+        beyond = torch.cat([beyond, cached[:, None].expand(-1, visible.shape[1], -1)], dim=2)
     if compute_dtype(rung) != torch.half:
-        return additive_mask(keys < visible[..., None], rung)
-    return (keys_beyond(visible, keys) * 1e6).half()[:, None]  # 0, or -inf
+        return additive_mask(beyond == 0, rung)
+    return (beyond * 1e6).half()[:, None]  # 0, or -inf
 
 
 def keys_beyond(visible: Tensor, keys: Tensor) -> Tensor:
@@ -187,8 +190,11 @@ def taps(x: Tensor, pads: tuple[int, int]) -> Tensor:
     Float32 convolutions are written so because TensorRT-RTX 1.4 compiles a convolution anew for many lengths,
     and because there, float32 convolutions that follow each other directly are now and then wrong.
     """
-    padded = F.pad(x, (0, 0, *pads))
-    return torch.cat([padded[:, n : n + x.shape[1]] for n in range(sum(pads) + 1)], dim=2).flatten(0, 1)
+    return padded_taps(F.pad(x, (0, 0, *pads)), x.shape[1], sum(pads) + 1)
+
+
+def padded_taps(padded: Tensor, length: int, kernel: int) -> Tensor:
+    return torch.cat([padded[:, n : n + length] for n in range(kernel)], dim=2).flatten(0, 1)
 
 
 def tap_weights(conv: nn.Conv1d) -> Tensor:

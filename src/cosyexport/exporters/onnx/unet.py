@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, taps
+from cosyexport.exporters.onnx.history import History, Past, as_entries, continued, entries_like, with_past
+from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, padded_taps
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.unet import Level, NormedConv, Resnet, UNet, UNetBlock
@@ -39,10 +40,10 @@ class CausalTaps(nn.Module):
         self.dense, self.behind = Dense(parent, (name,), _for_convolutions(rung), peaks), getattr(parent, name).behind
         self.zeroes_unseen = False  # padding at a row's end is never read, so only a mask with holes needs this
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, past: Past) -> Tensor:
         if self.zeroes_unseen:
             x = x * (mask[:, 0, -1] == 0).float()[..., None]
-        return self.dense(taps(x, (self.behind, 0))).float()
+        return self.dense(padded_taps(continued(past, x, self.behind), x.shape[1], self.behind + 1)).float()
 
 
 class _NormedConv(nn.Module):
@@ -50,8 +51,8 @@ class _NormedConv(nn.Module):
         super().__init__()
         self.conv, self.norm = CausalTaps(layer, "conv", rung, peaks), Norm(layer.norm)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        return _framed(F.mish(self.norm(self.conv(x, mask))), x)
+    def forward(self, x: Tensor, mask: Tensor, past: Past) -> Tensor:
+        return _framed(F.mish(self.norm(self.conv(x, mask, past))), x)
 
 
 class _Resnet(nn.Module):
@@ -61,8 +62,9 @@ class _Resnet(nn.Module):
         self.second = _NormedConv(resnet.block2, rung, peaks.within("block2"))
         self.shortcut = _FramedDense(resnet, ("res_conv",), _for_convolutions(rung), peaks)
 
-    def forward(self, x: Tensor, shift: Tensor, mask: Tensor) -> Tensor:
-        return self.second(self.first(x, mask) + shift, mask) + self.shortcut(x).float()
+    def forward(self, x: Tensor, shift: Tensor, mask: Tensor, past: Past) -> tuple[Tensor, Past]:
+        inner = self.first(x, mask, past[:1]) + shift
+        return self.second(inner, mask, past[1:]) + self.shortcut(x).float(), as_entries(past, x, inner)
 
 
 class _Block(nn.Module):
@@ -80,13 +82,14 @@ class _Block(nn.Module):
         q, k, v = outputs.chunk(3, dim=-1)
         return torch.cat([q * self.head_dim**-0.5, k, v], dim=-1)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, past: Past) -> tuple[Tensor, Past]:
         flat, inner = x.flatten(0, 1), self.heads * self.head_dim
-        parts = self.qkv(_framed(self.attention_norm(flat), x)).split(inner, dim=-1)
+        queries, *new = self.qkv(_framed(self.attention_norm(flat), x)).split(inner, dim=-1)
+        parts = queries, *with_past(past, *new)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
         mixed = attend(q, k, v.to(self.dtype), mask, self.attention)
         flat = flat + self.o(mixed.transpose(1, 2).reshape(-1, inner)).float()
-        return _framed(flat + self.down(F.gelu(self.up(self.mlp_norm(flat)))).float(), x)
+        return _framed(flat + self.down(F.gelu(self.up(self.mlp_norm(flat)))).float(), x), as_entries(past, *new)
 
 
 class UNetBody(nn.Module):
@@ -97,9 +100,12 @@ class UNetBody(nn.Module):
         self.rung, self.dims, width = rung, unet.dims, unet.dims.width
         levels: dict[str, Level] = dict(zip(unet.dims.level_names, (unet.down, *unet.middle, unet.up), strict=True))  # type: ignore[arg-type]
         resnets = (_Resnet(level.resnet, rung, peaks.within(f"{name}.resnet")) for name, level in levels.items())
-        self.resnets = Repeated(resnets, outputs_like=lambda x, *_: x.new_zeros(*x.shape[:-1], width))
+        self.resnets = Repeated(
+            resnets,
+            outputs_like=lambda x, shift, mask, past: (x.new_zeros(*x.shape[:-1], width), entries_like(past, mask)),
+        )
         blocks = (_Block(unet.get_submodule(name), rung, peaks.within(name)) for name in unet.dims.block_names)  # type: ignore[arg-type]
-        self.blocks = Repeated(blocks, outputs_like=lambda x, *_: x)
+        self.blocks = Repeated(blocks, outputs_like=lambda x, mask, past: (x, entries_like(past, mask)))
         self.after_down, self.after_up = (CausalTaps(unet, name, rung, peaks) for name in ("after_down", "after_up"))
         self.final = _NormedConv(unet.final_block, rung, peaks.within("final_block"))
 
@@ -107,21 +113,31 @@ class UNetBody(nn.Module):
     def ordered(x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor) -> list[Tensor]:
         return [x, mu, spks, cond]
 
-    def forward(self, inputs: Tensor, modulation: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, inputs: Tensor, modulation: Tensor, mask: Tensor, history: History
+    ) -> tuple[Tensor, list[Tensor]]:
         """As the DiT's body. `modulation` has one vector for each level."""
         x = inputs.float()
         shifts = modulation.flatten().split(self.dims.width) if modulation.ndim == 2 else modulation.split(1, dim=1)
         streams: list[Tensor] = []
-        skip = self._level(0, x, shifts[0], mask, streams)
-        x = _framed(self.after_down(skip, mask), skip)
-        for level in range(1, len(shifts) - 1):
-            x = self._level(level, x, shifts[level], mask, streams)
-        x = self._level(len(shifts) - 1, torch.cat([x, skip], dim=-1), shifts[-1], mask, streams)
-        return self.final(_framed(self.after_up(x, mask), x), mask), streams
 
-    def _level(self, level: int, x: Tensor, shift: Tensor, mask: Tensor, streams: list[Tensor]) -> Tensor:
-        x = self.resnets[level](x, shift, mask)
-        for n in range(self.dims.blocks_per_level):
-            x = self.blocks[level * self.dims.blocks_per_level + n](x, mask)
-            streams.append(x)
-        return x
+        def level(number: int, x: Tensor) -> Tensor:
+            x, entries = self.resnets[number](x, shifts[number], mask, history.for_convolutions(2))
+            history.add(entries)
+            for n in range(self.dims.blocks_per_level):
+                x, entries = self.blocks[number * self.dims.blocks_per_level + n](x, mask, history.for_attention())
+                history.add(entries)
+                streams.append(x)
+            return x
+
+        def convolve(layer: nn.Module, x: Tensor) -> Tensor:
+            past = history.for_convolutions()
+            history.add(as_entries(past, x))
+            return layer(x, mask, past)
+
+        skip = level(0, x)
+        x = _framed(convolve(self.after_down, skip), skip)
+        for number in range(1, len(shifts) - 1):
+            x = level(number, x)
+        x = level(len(shifts) - 1, torch.cat([x, skip], dim=-1))
+        return convolve(self.final, _framed(convolve(self.after_up, x), x)), streams

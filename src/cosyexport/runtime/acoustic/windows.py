@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cosyexport.checkpoint.config.dims import FlowDims
 from cosyexport.errors import CosyExportError
 
 OFFLINE_CONTEXT = 50  # of finished mel, which a window continues as it would a prompt
 OFFLINE_OVERLAP = 25  # at a window's end, thrown away and made again with what follows them
+FIRST_CHUNK = 25
+HEAD_START = 5  # the fewest tokens that are worth a chunk of their own
 UNLIMITED = 2**40
 
 Read = Callable[[int], list[int]]  # the next so many tokens; fewer at the end
@@ -26,12 +28,14 @@ class Window:
     tokens: list[int]  # from `start`, with the encoder's look-ahead past `end`
     streaming: bool
     last: bool
+    continued: bool = False  # whether the next window has the same start, and so can reuse this one
+    is_head_start: bool = False
 
 
 @dataclass(frozen=True)
 class Chunking:
     left_context: int = 25  # 0 keeps what fits the profile
-    first_chunk: int = 25
+    first_chunk: int | None = None  # FIRST_CHUNK, with a head start where the planner offers one
     max_chunk: int = 100
     early_first_chunk: bool = False  # end it after exactly `first_chunk` tokens, not on the mask's next border
 
@@ -39,7 +43,7 @@ class Chunking:
 WHOLE = Chunking(0, UNLIMITED, UNLIMITED)  # the chunk mask, in as few windows as the profile allows
 
 
-class _Tape:
+class _TokenBuffer:
     """The tokens that later windows may still need."""
 
     def __init__(self, read: Read, lookahead: int) -> None:
@@ -48,13 +52,14 @@ class _Tape:
         self._first = 0
         self.total = UNLIMITED  # until the end is seen
 
-    def reach(self, end: int) -> None:
-        """Read far enough to make the frames before `end`, and to know whether any follow."""
+    def reach(self, end: int) -> int:
+        """Read far enough to make the frames before `end`, and to know whether any follow. Returns `total`."""
         missing = end + max(self._lookahead, 1) - self._first - len(self._tokens)
         if missing > 0 and self.total == UNLIMITED:
             self._tokens += (tokens := self._read(missing))
             if len(tokens) < missing:
                 self.total = self._first + len(self._tokens)
+        return self.total
 
     def window(self, start: int, keep_from: int, keep_to: int, end: int, streaming: bool) -> Window:
         del self._tokens[: start - self._first]
@@ -64,7 +69,9 @@ class _Tape:
 
 
 class Planner:
-    def __init__(self, dims: FlowDims, max_frames: int, prompt_tokens: int) -> None:
+    def __init__(self, dims: FlowDims, max_frames: int, prompt_tokens: int, head_start: bool = False) -> None:
+        """With a `head_start`, what lies before a border within the first chunk is made sooner. The mel is the same."""
+        self._head_start = head_start
         self._lookahead, self._prompt = dims.encoder.lookahead, prompt_tokens
         self._chunk = dims.chunk_frames // dims.frames_per_token
         self._frames_per_token, self._max_frames = dims.frames_per_token, max_frames
@@ -81,33 +88,43 @@ class Planner:
 
     def offline(self, read: Read) -> Iterator[Window]:
         """Full attention: one window if the tokens fit, and overlapping ones if not."""
-        tape, done = _Tape(read, self._lookahead), 0
+        buffer, done = _TokenBuffer(read, self._lookahead), 0
         context, overlap = min(OFFLINE_CONTEXT, self.room // 4), min(OFFLINE_OVERLAP, self.room // 4)
         while True:
             start = max(0, done - context)
-            tape.reach(start + self.room)
-            if done == tape.total:
+            buffer.reach(start + self.room)
+            if done == buffer.total:
                 return
-            end = min(start + self.room, tape.total)
-            keep_to = end if end == tape.total else end - overlap
-            yield tape.window(start, done, keep_to, end, streaming=False)
+            end = min(start + self.room, buffer.total)
+            keep_to = end if end == buffer.total else end - overlap
+            yield buffer.window(start, done, keep_to, end, streaming=False)
             done = keep_to
 
     def streaming(self, read: Read, chunking: Chunking) -> Iterator[Window]:
         """The chunk mask: windows end on its borders, which count from the start of the prompt."""
-        tape, done, size = _Tape(read, self._lookahead), 0, chunking.first_chunk
-        early = chunking.early_first_chunk
+        buffer = _TokenBuffer(read, self._lookahead)
+        size = chunking.first_chunk or FIRST_CHUNK
+        wanted = size if chunking.early_first_chunk else self._border_after(size - 1)
+        start, end = self._span(0, wanted, chunking.left_context)
+        done = self._border_after(HEAD_START - 1)
+        may_split = self._head_start and chunking.first_chunk is None and not chunking.early_first_chunk
+        if may_split and done < end and buffer.reach(done) == UNLIMITED:
+            yield replace(buffer.window(0, 0, done, done, streaming=True), continued=True, is_head_start=True)
+        else:
+            done = 0
         while True:
-            wanted = size if early and not done else self._border_after(done + size - 1)
-            start, end = self._span(done, wanted, chunking.left_context)
-            tape.reach(min(wanted, max(end, self.room)) if not chunking.left_context else end)
-            if done == tape.total:
+            buffer.reach(min(wanted, max(end, self.room)) if not chunking.left_context else end)
+            if done == buffer.total:
                 return
-            if not chunking.left_context and tape.total <= min(wanted, self.room):
-                start, end = 0, tape.total  # all of it fits after all
-            end = min(end, tape.total)
-            yield tape.window(start, done, end, end, streaming=True)
-            done, size = end, min(2 * size, chunking.max_chunk)
+            if not chunking.left_context and buffer.total <= min(wanted, self.room):
+                start, end = 0, buffer.total  # all of it fits after all
+            end = min(end, buffer.total)
+            window = buffer.window(start, done, end, end, streaming=True)
+            done = end
+            size = min(2 * size, chunking.max_chunk)
+            wanted = self._border_after(done + size - 1)
+            start, end = self._span(done, wanted, chunking.left_context)
+            yield replace(window, continued=start == window.start and not window.last)
 
     def _span(self, done: int, wanted: int, left_context: int) -> tuple[int, int]:
         """Where the window starts and ends that continues after `done`, up to `wanted` if that fits."""

@@ -1,0 +1,119 @@
+"""The DiT in eight kernels a block. Products are fp16; the residual stream, the norms and the scores are float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from triton import cdiv, next_power_of_2
+
+from cosyexport.checkpoint.config.dims import DiTDims
+from cosyexport.engines.kernels.flow.attention import attend, rotate
+from cosyexport.engines.kernels.flow.layers import convolve, modulate, project
+from cosyexport.engines.kernels.flow.weights import Affine, DiTWeights
+from cosyexport.engines.packed import Layout
+
+FEW_FRAMES = 512  # up to here launches bound the time, and our product beats cuBLAS by overlapping them
+LONG_SEQUENCE = 768  # frames, from which larger tiles of queries pay
+ROTATED_AT_ONCE = 16
+
+
+class Tiling(NamedTuple):
+    frames: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def product_tiling(frames: int, outputs: int) -> Tiling:
+    return Tiling(64, 32 if frames * outputs <= 2**18 else 64, 128, 4, 4)
+
+
+def attention_tiling(tile_frames: int) -> tuple[int, int, int]:
+    return (64, 4, 3) if tile_frames == 64 else (64, 8, 3)
+
+
+class FusedDiT:
+    """A PackedEstimator."""
+
+    def __init__(self, dims: DiTDims, chunk_frames: int, weights: DiTWeights, device: torch.device) -> None:
+        self.dims = dims
+        self.chunk_frames = chunk_frames
+        self.device = device
+        self._weights: DiTWeights = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), weights)
+        overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+        self._launch: dict[str, Any] = {"OVERLAP": overlap, **({"launch_pdl": True} if overlap else {})}
+
+    def tile_frames(self, longest: int) -> int:
+        return 128 if longest >= LONG_SEQUENCE else 64
+
+    def __call__(self, inputs: Tensor, step: Tensor, layout: Layout) -> Tensor:
+        weights = self._weights
+        with torch.cuda.device_of(inputs):
+            projected = self._product(inputs, weights.project_in)
+            inner = torch.empty_like(projected)
+            stream = torch.empty_like(projected, dtype=torch.float32)
+            self._convolve(projected, 0, None, inner, step, layout)
+            self._convolve(inner, 1, projected, stream, step, layout)
+            update = None
+            for n, block in enumerate(weights.blocks):
+                qkv = self._product(self._modulate(stream, update, 2 * n, step), block.qkv)
+                update = self._product(self._attend(qkv, len(weights.position) + 2 * n, step, layout), block.o)
+                hidden = self._product(self._modulate(stream, update, 2 * n + 1, step), block.up, gelu=True)
+                update = self._product(hidden, block.down)
+            return self._product(self._modulate(stream, update, -1, step), weights.project_out)
+
+    def _product(self, x: Tensor, layer: Affine, gelu: bool = False) -> Tensor:
+        outputs, inputs = layer.weight.shape
+        if len(x) > FEW_FRAMES and x.is_cuda:
+            if gelu:
+                return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)  # the tanh form, on a GPU
+            return torch.addmm(layer.bias, x, layer.weight.T)
+        result = x.new_empty(len(x), outputs)
+        tiling = product_tiling(len(x), outputs)
+        tile = math.gcd(outputs, tiling.outputs)
+        sizes = inputs, outputs, gelu, tiling.frames, tile, math.gcd(inputs, tiling.depth)
+        project[outputs // tile, cdiv(len(x), tiling.frames)](
+            x, *layer, result, len(x), *sizes, num_warps=tiling.warps, num_stages=tiling.stages, **self._launch
+        )
+        return result
+
+    def _convolve(
+        self, x: Tensor, number: int, residual: Tensor | None, result: Tensor, step: Tensor, layout: Layout
+    ) -> None:
+        layer = self._weights.position[number]
+        groups, taps, group, _ = layer.weight.shape
+        cache = self._cache_arguments(number, step, layout)
+        sizes = self.dims.width, group, taps, self.chunk_frames, layout.tile_frames
+        convolve[len(layout.tiles), groups](x, *layer, residual, result, *cache, *sizes, **self._launch)
+
+    def _modulate(self, stream: Tensor, update: Tensor | None, norm: int, step: Tensor) -> Tensor:
+        vectors = self._weights.vectors[:, norm]
+        result = torch.empty_like(stream, dtype=torch.float16)
+        modulate[(len(stream),)](
+            stream, update, result, vectors, step, vectors.stride(0), self._weights.norm_eps, self.dims.width,
+            **self._launch,
+        )  # fmt: skip
+        return result
+
+    def _attend(self, qkv: Tensor, slab: int, step: Tensor, layout: Layout) -> Tensor:
+        dims = self.dims
+        heads = dims.heads * dims.head_dim, dims.head_dim
+        tables = layout.positions, self._weights.cosines, self._weights.sines
+        rotate[cdiv(len(qkv), ROTATED_AT_ONCE), 2](qkv, *tables, len(qkv), *heads, ROTATED_AT_ONCE, **self._launch)
+        result = qkv.new_empty(len(qkv), heads[0])
+        keys, warps, stages = attention_tiling(layout.tile_frames)
+        sizes = *heads, self.chunk_frames, max(16, next_power_of_2(self.chunk_frames)), layout.tile_frames, keys
+        attend[len(layout.tiles), dims.heads](
+            qkv, result, layout.visible, *self._cache_arguments(slab, step, layout), *sizes,
+            num_warps=warps, num_stages=stages, **self._launch,
+        )  # fmt: skip
+        return result
+
+    @staticmethod
+    def _cache_arguments(slab: int, step: Tensor, layout: Layout) -> tuple[Tensor | int, ...]:
+        return layout.targets, layout.tiles, layout.blocks, step, slab, layout.step_stride, layout.target_slab_stride

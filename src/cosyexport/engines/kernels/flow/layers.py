@@ -1,0 +1,115 @@
+"""The DiT's other kernels: its position convolutions, its modulated norms, and products of few frames."""
+
+# Triton gives annotations in a kernel a meaning of its own.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from cosyexport.engines.kernels.flow.layout import at_address, cache_tile, read_tile
+from cosyexport.engines.kernels.overlap import prefetch, start_next_kernel, wait_for_inputs
+
+
+@triton.jit
+def _mish(x):
+    """x * tanh(softplus(x)), with one exponential. Past 20 the factor is 1 in float32."""
+    grown = tl.exp(tl.minimum(x, 20.0))
+    squared = grown * (grown + 2)
+    return x * squared / (squared + 2)
+
+
+@triton.jit
+def _gelu(x):
+    """The tanh form, as tanh(y) = 2 * sigmoid(2 * y) - 1."""
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit(do_not_specialize=["slab"])
+def convolve(
+    x, weights, bias, residual, result, targets, tiles, blocks, step, slab, step_stride, target_slab_stride,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, TAPS: tl.constexpr, CHUNK: tl.constexpr,
+    FRAMES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A causal convolution and Mish, plus `residual` unless that is None. `x` is cached in `slab`.
+
+    weights: (WIDTH / GROUP, TAPS, GROUP inputs, GROUP outputs).
+    """
+    wait_for_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
+    first, start, end, first_block, end_block = read_tile(tiles)
+    if first < end:
+        group = tl.program_id(1) * GROUP
+        channel = tl.arange(0, GROUP)
+        frame = first + tl.arange(0, FRAMES)
+        present = frame < end
+        at_step = tl.load(step).to(tl.int64) * step_stride + group
+        has_past = first_block < end_block
+        last_block = at_address(tl.load(blocks + end_block - 1, has_past, 0))
+        past = last_block + at_step + ((slab + 1) * CHUNK + frame - start) * WIDTH
+        new = x + frame * WIDTH + group
+        taps = weights + group * (TAPS * GROUP) + channel[:, None] * GROUP + channel[None, :]
+        total = tl.zeros((FRAMES, GROUP), tl.float32)
+        for tap in range(TAPS):
+            behind = TAPS - 1 - tap
+            is_new = frame - behind >= start
+            pointers = (tl.where(is_new, new, past) - behind * WIDTH)[:, None] + channel[None, :]
+            inputs = tl.load(pointers, (present & (is_new | has_past))[:, None], 0.0)
+            total = tl.dot(inputs, tl.load(taps + tap * (GROUP * GROUP)), total)
+        y = _mish(total + tl.load(bias + group + channel)[None, :])
+        own = frame[:, None] * WIDTH + group + channel[None, :]
+        if residual is not None:
+            y += tl.load(residual + own, present[:, None]).to(tl.float32)
+        tl.store(result + own, y, present[:, None])
+        if tl.load(targets + first) != 0:
+            entries = tl.load(x + own, present[:, None])
+            cache_tile(entries, targets, frame, present, at_step + slab.to(tl.int64) * target_slab_stride, GROUP)
+
+
+@triton.jit
+def modulate(
+    stream, update, result, vectors, step, step_stride, eps,
+    WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """For one frame: add the gated `update` to the float32 `stream`, and give its modulated norm.
+
+    vectors: at each step a gate, a factor and a shift, (3, WIDTH).
+    """
+    wait_for_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
+    channel = tl.arange(0, WIDTH)
+    own = tl.program_id(0) * WIDTH + channel
+    vectors += tl.load(step) * step_stride + channel
+    x = tl.load(stream + own)
+    factor = tl.load(vectors + WIDTH)
+    shift = tl.load(vectors + 2 * WIDTH)
+    if update is not None:
+        x += tl.load(vectors) * tl.load(update + own).to(tl.float32)
+        tl.store(stream + own, x)
+    centred = x - tl.sum(x) / WIDTH
+    tl.store(result + own, centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps) * factor + shift)
+
+
+@triton.jit(do_not_specialize=["frames"])
+def project(
+    x, weights, bias, result, frames,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GELU: tl.constexpr,
+    FRAMES: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`x @ weights.T + bias`. Unlike cuBLAS, it fetches its weights while the kernel before it still runs."""
+    prefetch(weights, INPUTS * OUTPUTS, OVERLAP)
+    output = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    frame = tl.program_id(1) * FRAMES + tl.arange(0, FRAMES)
+    along = tl.arange(0, DEPTH)
+    offsets = tl.load(bias + output).to(tl.float32)
+    wait_for_inputs(OVERLAP)
+    start_next_kernel(OVERLAP)
+    inputs = x + tl.minimum(frame, frames - 1)[:, None] * INPUTS + along[None, :]
+    weights += output[None, :] * INPUTS + along[:, None]
+    total = tl.zeros((FRAMES, TILE), tl.float32)
+    for offset in range(0, INPUTS, DEPTH):
+        total = tl.dot(tl.load(inputs + offset), tl.load(weights + offset), total)
+    total += offsets[None, :]
+    if GELU:
+        total = _gelu(total)
+    tl.store(result + frame[:, None] * OUTPUTS + output[None, :], total, frame[:, None] < frames)

@@ -1,0 +1,48 @@
+"""An estimator that takes sequences end to end, with no padding between them, and reads their cached past in place."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+TILE_FIELDS = 5
+
+
+class Layout(NamedTuple):
+    """Where each sequence lies. A sequence is one guidance row of one window.
+
+    Cache blocks are separate allocations, so the tables hold addresses. That lets one CUDA graph serve every batch
+    with the same number of frames. All tensors are int64, and strides count fp16 values.
+    """
+
+    positions: Tensor  # (frames,): each frame's place in its window, cached frames included
+    visible: Tensor  # (frames,): how many of its sequence's uncached frames it attends to
+    targets: Tensor  # (frames,): the address where its first slab at step 0 is to be cached, or 0
+    # (tiles, 5), for each program: its first frame, its sequence's first frame and end, and its range of `blocks`.
+    # A tile that starts at its sequence's end is empty.
+    tiles: Tensor
+    blocks: Tensor  # (any,): the address of each cached block's first slab at step 0
+    tile_frames: int
+    step_stride: int
+    target_slab_stride: int
+
+
+class PackedEstimator(Protocol):
+    device: torch.device
+
+    def tile_frames(self, longest: int) -> int:
+        """The frames that one program takes, where no sequence has more than `longest` new ones."""
+        ...
+
+    def __call__(self, inputs: Tensor, step: Tensor, layout: Layout) -> Tensor:
+        """inputs: (frames, 4 * bins) in fp16, as x, cond, mu, spks. Returns the velocity (frames, bins) in fp16."""
+        ...
+
+
+@runtime_checkable
+class PackedRunner(Protocol):
+    """A Runner of the flow that offers that form too."""
+
+    packed: PackedEstimator

@@ -1,0 +1,13 @@
+"""How much goes into one batch of the flow or the vocoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+BATCH_FRAMES = 4096  # a larger batch is no faster for each frame, and would hold up first chunks
+WARM_FRAMES = 1024  # longer windows are rare, and are recorded when they first come
+PADDING = 1.35  # the most that a batch may hold for each frame of its own
+
+
+def worth_padding(lengths: Sequence[int]) -> bool:
+    return len(lengths) * max(lengths) <= min(BATCH_FRAMES, PADDING * sum(lengths) + 128)

@@ -1,0 +1,1 @@
+"""From speech tokens to mel, with a cache of what has been solved."""

@@ -1,0 +1,108 @@
+"""A window as the flow takes it: its frames' noise, mask and conditions, and the keys of its cacheable blocks."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from cosyexport.checkpoint.config.dims import FlowDims
+from cosyexport.models.flow import NOISE_FRAMES
+from cosyexport.runtime.acoustic.flow.prefix_cache import Holder
+from cosyexport.runtime.acoustic.windows import Window
+from cosyexport.runtime.voices.voice import Voice
+
+
+@dataclass
+class FlowStream:
+    """One run of tokens on its way through the flow."""
+
+    voice: Voice
+    previous: Tensor | None = None  # (frames, bins): the last window's mel up to the end of what it kept
+    continues: bool = False  # whether the last window began as the next one will
+    holder: Holder = field(default_factory=Holder)
+
+
+class FlowTask:
+    """Made on the requester's thread. Frames count from the start of the voice's prompt."""
+
+    def __init__(self, dims: FlowDims, stream: FlowStream, window: Window, cached: bool) -> None:
+        voice, per_token = stream.voice, dims.frames_per_token
+        self.stream = stream
+        self.window = window
+        self.tokens = np.concatenate([voice.tokens, window.tokens]).astype(np.int32)
+        self.prompt_frames = voice.mel.shape[1]
+        self.frames = self.prompt_frames + (window.end - window.start) * per_token
+        self.keep_from = self.prompt_frames + (window.keep_from - window.start) * per_token
+        self.keep_to = self.prompt_frames + (window.keep_to - window.start) * per_token
+        self.prompt_mel = np.ascontiguousarray(voice.mel.T)
+
+        # A frame's noise and its chunk follow its absolute position.
+        absolute = np.arange(self.frames)
+        absolute[self.prompt_frames :] += window.start * per_token
+        self.noise_rows = absolute % NOISE_FRAMES
+        chunks = absolute // dims.chunk_frames if window.streaming else np.zeros_like(absolute)
+        self.visible = np.searchsorted(chunks, chunks, side="right")
+
+        self.voice_blocks = prompt_blocks(dims, voice)
+        shares_past = stream.continues or window.continued
+        wanted = self.frames // dims.chunk_frames if shares_past else self.voice_blocks
+        self.keys = self._block_keys(dims, wanted) if cached and window.streaming else []
+        self.reusable = min(len(self.keys), self.keep_from // dims.chunk_frames)  # blocks that hold no frame to keep
+        self.worth_storing = len(self.keys) if window.continued else min(len(self.keys), self.voice_blocks)
+        stream.continues = window.continued
+
+    def forgo_cache(self) -> None:
+        self.keys = []
+        self.reusable = self.worth_storing = 0
+
+    def _block_keys(self, dims: FlowDims, most: int) -> list[bytes]:
+        """A key covers all that its block depends on, the blocks before it included."""
+        digest = hashlib.sha256(self.stream.voice.speaker.tobytes())
+        keys = []
+        for end in range(dims.chunk_frames, most * dims.chunk_frames + 1, dims.chunk_frames):
+            if self.visible[end - 1] > end:
+                break  # the window has left tokens out, so that this block sees part of the next
+            frames = slice(end - dims.chunk_frames, end)
+            tokens = slice(frames.start // dims.frames_per_token, end // dims.frames_per_token + dims.encoder.lookahead)
+            for part in self.tokens[tokens], self.noise_rows[frames], self.visible[frames], self.prompt_mel[frames]:
+                digest.update(len(part).to_bytes(4) + part.tobytes())
+            keys.append(digest.digest())
+        return keys
+
+
+def prompt_blocks(dims: FlowDims, voice: Voice) -> int:
+    """The chunks of a prompt that are the same whatever follows it. The encoder looks a few tokens ahead."""
+    return max(0, len(voice.tokens) - dims.encoder.lookahead) * dims.frames_per_token // dims.chunk_frames
+
+
+def prompt_window(dims: FlowDims, voice: Voice) -> Window:
+    """A window of just those chunks, of which nothing is kept. It ends before the speech begins."""
+    end = prompt_blocks(dims, voice) * dims.chunk_frames // dims.frames_per_token - len(voice.tokens)
+    return Window(0, end, end, end, [], streaming=True, last=False)
+
+
+@dataclass(eq=False)
+class Span:
+    """The frames [start, end) of a task, to be solved after the cached blocks `past`."""
+
+    task: FlowTask
+    start: int
+    end: int
+    past: list[Tensor]  # each (steps, 2 guidance rows, slabs, chunk frames, channels)
+    fill: list[Tensor] = field(default_factory=list)  # blocks that take its leading frames
+
+    @property
+    def frames(self) -> int:
+        return self.end - self.start
+
+    @property
+    def uses_cache(self) -> bool:
+        return bool(self.past) or self.task.worth_storing > 0
+
+    @property
+    def visible(self) -> np.ndarray:
+        """How many of the span's own frames each of them attends to."""
+        return self.task.visible[self.start : self.end] - self.start

@@ -1,0 +1,33 @@
+"""When a request's next audio is needed."""
+
+from __future__ import annotations
+
+import math
+import time
+
+OFFLINE_PATIENCE_S = 2.0  # how long work that nobody is listening to yields to streams
+
+
+class Playback:
+    """A listener who began at the first chunk, and plays in real time. Times are on the monotonic clock."""
+
+    def __init__(self, live: bool = False) -> None:
+        self.live = live  # whether anybody listens
+        self.waiting_since = time.monotonic()
+        self.dry_at = -math.inf
+        self.last_seconds = 0.0  # of the latest chunk
+        self.ended = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self.dry_at > -math.inf
+
+    @property
+    def due(self) -> float:
+        """First chunks are due at once, and later ones when the listener would run dry."""
+        return self.dry_at if self.live else self.waiting_since + OFFLINE_PATIENCE_S
+
+    def played(self, seconds: float) -> None:
+        self.waiting_since = time.monotonic()
+        self.dry_at = max(self.dry_at, self.waiting_since) + seconds
+        self.last_seconds = seconds
