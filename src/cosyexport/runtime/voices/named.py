@@ -14,40 +14,51 @@ from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer
 from cosyexport.models.vocabulary import VOCABULARIES
+from cosyexport.progress import log
 from cosyexport.runtime.text.file_names import FileNames
 from cosyexport.runtime.voices.audio import as_array
 from cosyexport.runtime.voices.voice import Voice, check_voice
 
 SUFFIX = ".safetensors"
 RENAMED = "names.json"  # file stem -> name, for names that cannot be file names
+SPEAKER_KEYS = "flow_embedding", "embedding", "llm_embedding"  # by preference: only the flow reads the vector
+PROMPT_KEYS = "flow_prompt_speech_token", "prompt_speech_feat"
 
 
 def convert_speakers(speakers: Any, source: Path, dims: ModelDims, tokenizer: TextTokenizer) -> dict[str, Voice]:
-    """The voices in `speakers`, the content of the file `source`."""
+    """The voices in `speakers`, the content of the file `source`. An unusable one is left out, unless all are."""
     remedy = "Save the file again with the original's `save_spkinfo`, or remove it."
     if not isinstance(speakers, Mapping):
         raise CosyExportError(f"{source} is not a dictionary of speakers. {remedy}")
     voices: dict[str, Voice] = {}
+    faults = []
     for key, entry in speakers.items():
         name = str(key)
         while name in voices:  # the keys 1 and "1"
             name += "_"
         try:
-            voices[name] = _with_prefix(_convert_speaker(entry, dims), dims, tokenizer)
-            check_voice(voices[name], dims)
-        except (CosyExportError, IndexError, KeyError, TypeError, ValueError) as error:
+            voice = _with_prefix(_convert_speaker(entry, dims), dims, tokenizer)
+            check_voice(voice, dims)
+            voices[name] = voice
+        except (CosyExportError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).split(". ")[0].rstrip(".")
-            raise CosyExportError(f"{source}: speaker {name!r} is not usable ({cause}). {remedy}") from error
+            faults.append(f"{source}: speaker {name!r} is not usable ({cause}).")
+    if faults and not voices:
+        raise CosyExportError(f"{faults[0]} No speaker in it is. {remedy}")
+    for fault in faults:
+        log.warning("%s The bundle has the other speakers, but not this one.", fault)
     return voices
 
 
 def _convert_speaker(entry: Any, dims: ModelDims) -> Voice:
     if not isinstance(entry, Mapping):
         return Voice(speaker=as_array(entry).ravel())
-    if "flow_embedding" not in entry:
-        return Voice(speaker=as_array(entry["embedding"]).ravel())
-    tokens, mel = as_array(entry["flow_prompt_speech_token"]).ravel(), as_array(entry["prompt_speech_feat"])[0].T
-    voice = aligned_voice(tokens, mel, as_array(entry["flow_embedding"]).ravel(), dims)
+    vector = next((key for key in SPEAKER_KEYS if entry.get(key) is not None), "embedding")
+    speaker = as_array(entry[vector]).ravel()
+    if all(entry.get(key) is None for key in PROMPT_KEYS):
+        return Voice(speaker=speaker)
+    tokens, mel = (as_array(entry[key]) for key in PROMPT_KEYS)
+    voice = aligned_voice(tokens.ravel(), mel[0].T, speaker, dims)
     return replace(voice, text_ids=as_array(entry.get("prompt_text", ())).ravel())
 
 

@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import pytest
+import torch
+from talker_samples import source
+
+from cosyexport.models.tokenizer import TextTokenizer
+from cosyexport.runtime.voices.named import convert_speakers
+from cosyexport.runtime.voices.voice import Voice
+
+VECTOR = torch.arange(192.0)[None]
+
+
+@pytest.fixture
+def convert(tiny_folder):
+    dims, _, tokenizer = source(tiny_folder)
+    return lambda speakers: convert_speakers(speakers, Path("spk2info.pt"), dims, TextTokenizer(tokenizer))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"llm_embedding": VECTOR},
+        {"flow_embedding": VECTOR},
+        {"llm_embedding": -VECTOR, "flow_embedding": VECTOR, "prompt_speech_feat": None},
+        {"embedding": VECTOR, "speech_token": torch.ones(1, 4)},
+    ],
+)
+def test_an_entry_without_a_prompt_is_a_speaker_vector(convert, entry):
+    assert convert({"anna": entry}) == {"anna": Voice(speaker=VECTOR[0])}
+
+
+def test_an_unusable_entry_does_not_cost_the_others(convert, caplog):
+    half_a_prompt = {"flow_embedding": VECTOR, "flow_prompt_speech_token": torch.ones(1, 4, dtype=torch.int32)}
+    speakers = {"short": {"embedding": VECTOR[:, :5]}, "anna": VECTOR, "half": half_a_prompt, "words": "text"}
+    assert list(convert(speakers)) == ["anna"]
+    assert all(f"speaker {name!r} is not usable" in caplog.text for name in ("short", "half", "words"))
