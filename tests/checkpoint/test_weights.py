@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save, save_file
 
 from cosyexport.checkpoint.shapes import DIRECTION, MAGNITUDE, TEXT_EMBEDDING, TEXT_HEAD
-from cosyexport.checkpoint.weights import load_tensors_safely, read_network
+from cosyexport.checkpoint.tensor_files import load_tensors_safely
+from cosyexport.checkpoint.weights import read_network
 from cosyexport.errors import CosyExportError
 
 BIAS = "conv_pre.bias"

@@ -76,3 +76,8 @@ def test_a_damaged_file_is_refused(folder, tmp_path, name, content):
     (tmp_path / name).write_text(content, encoding="utf-8")
     with pytest.raises(CosyExportError, match="cannot read the tokenizer"):
         build_tokenizer(tmp_path, 3)
+
+
+def test_every_tag_is_decoded_as_it_was_written(tokenizer):
+    text = "café 你".join(sorted(tokenizer.tags)) + "[h][áng]"
+    assert tokenizer.decode(tokenizer.encode(text)) == text

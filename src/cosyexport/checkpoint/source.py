@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from cosyexport.checkpoint.added_tokens import DECLARING_FILES
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import (
@@ -29,6 +31,7 @@ from cosyexport.checkpoint.families import (
     Family,
     family_of,
 )
+from cosyexport.checkpoint.finetunes.finetune import Finetune, is_finetune_file, open_finetune
 from cosyexport.checkpoint.hub.ids import HUB_ID, is_hub_id
 from cosyexport.checkpoint.hub.modelscope import ModelScopeSnapshot
 from cosyexport.checkpoint.hub.snapshot import Snapshot, find_snapshot
@@ -44,8 +47,8 @@ DEFAULT_MODEL = NEWEST.release
 DEMO = "demo"
 HUGGING_FACE = "huggingface"
 MODELSCOPE = "modelscope"
-REPO_FILE = re.compile(r"\w[^/]*(?:/\w[^/]*)*")
-DEEPSPEED_WEIGHTS = "mp_rank_00_model_states.pt"
+OPTIONAL_FILES = (*(f"{TOKENIZER_FOLDER}/{name}" for name in DECLARING_FILES), NAMED_VOICES)
+REPO_FILE = re.compile(r"\w[^/]*(?:/\w[^/]*)*/?")
 
 
 @dataclass(eq=False)
@@ -53,10 +56,11 @@ class Checkpoint:
     name: str  # the Hub id, "ID (ModelScope)", "demo" or the folder's base name
     folder: Path
     dims: ModelDims
-    files: dict[str, Path]  # every file that is used, by its name in a release
+    files: dict[str, Path]  # the checkpoint's own files that are used, by their names in a release
+    finetunes: dict[str, Finetune] = field(default_factory=dict)  # by network
     revision: str | None = None  # the Hub's commit, or ModelScope's revision
     is_hub_id: bool = False  # whether `name` is a repository on the Hugging Face Hub
-    _hashes: dict[str, str] = field(default_factory=dict, repr=False)
+    _hashes: dict[Path, str] = field(default_factory=dict, repr=False)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -81,18 +85,38 @@ class Checkpoint:
         return path if path.is_file() else None
 
     def path(self, network: str) -> Path:
-        return self.files[f"{network}.pt"]
+        """The network's file of tensors, or the first of them."""
+        return self.finetunes[network].tensor_files[0] if network in self.finetunes else self.files[f"{network}.pt"]
 
     def weights(self, network: str) -> dict[str, Tensor]:
         """Read and check "llm", "flow" or "hift" anew: nothing is kept in memory."""
-        return read_network(self.path(network), network, self.dims)
+
+        def read_own() -> dict[str, Tensor]:
+            return read_network(self.files[f"{network}.pt"], network, self.dims)
+
+        return self.finetunes[network].weights(self.dims, read_own) if network in self.finetunes else read_own()
 
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of every file that is used. A swapped network has the name of the file that it replaces."""
-        if not self._hashes:
-            names = bar(sorted(self.files), "Hashing", unit="file")
-            self._hashes = {name: sha256_of(self.files[name]) for name in names}
-        return dict(self._hashes)
+        """The SHA-256 of every file that is used. A fine-tuned network has the name of the file that it replaces.
+
+        Where several files make a network, it has the hash of their hashes.
+        """
+        groups = {name: [path] for name, path in self.files.items()}
+        for network, finetune in self.finetunes.items():
+            groups.setdefault(f"{network}.pt", []).extend(finetune.files)
+        return {name: self._hash(*groups[name]) for name in bar(sorted(groups), "Hashing", unit="file")}
+
+    def tensor_files(self, network: str) -> list[tuple[str, str]]:
+        """The name and SHA-256 of each file that the network's tensors come from. A base comes before its adapter."""
+        named = [(name, self.files[name]) for name in self.files.keys() & {f"{network}.pt"}]
+        if finetune := self.finetunes.get(network):
+            named += [(finetune.name_of(file), file) for file in finetune.tensor_files]
+        return [(name, self._hash(file)) for name, file in named]
+
+    def _hash(self, *files: Path) -> str:
+        self._hashes |= {file: sha256_of(file) for file in files if file not in self._hashes}
+        joined = "".join(self._hashes[file] for file in files)
+        return joined if len(files) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
 
 def open_checkpoint(
@@ -111,7 +135,7 @@ def open_checkpoint(
     if model == DEMO and not any(os.path.lexists(f"{DEMO}/{config}") for config in CONFIG_NAMES.values()):
         return _open_demo(swaps)
     folder = _local_folder(model)
-    return _open_folder(folder.name, folder, swaps)
+    return _open_folder(folder.name, folder, _open_finetunes(swaps, folder))
 
 
 def _absolute(path: str | Path) -> Path:
@@ -138,7 +162,7 @@ def _open_demo(swaps: dict[str, str]) -> Checkpoint:
         raise CosyExportError(f"No folder can be made for the demo: {error}. Point TMPDIR at free space.") from None
     try:
         write_standin(scratch / DEMO)
-        checkpoint = _open_folder(DEMO, scratch / DEMO, swaps)
+        checkpoint = _open_folder(DEMO, scratch / DEMO, _open_finetunes(swaps, scratch / DEMO))
     except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
@@ -148,22 +172,33 @@ def _open_demo(swaps: dict[str, str]) -> Checkpoint:
 
 def _open_repository(repo: str, revision: str | None, source: str, swaps: dict[str, str]) -> Checkpoint:
     remote = _swaps_to_fetch(swaps)
+    finetunes = {name: open_finetune(_absolute(file), name) for name, file in swaps.items() if name not in remote}
     snapshot = ModelScopeSnapshot(repo, revision) if source == MODELSCOPE else _find_on_hub(repo, revision)
     family = family_of(snapshot.sizes, repo)
     swapped = {f"{network}.pt" for network in swaps}
     names = [name for name in _standard_files(family, snapshot.sizes) if name not in swapped]
     for network, file in remote.items():
-        if file not in snapshot.sizes and not snapshot.outage:
-            raise _no_such_swap(network, file, repo)
-    names += remote.values()
+        names += _files_of_swap(snapshot, network, file)
     _require(snapshot, names)
     configs = [family.config, QWEN_CONFIG]
     read_dims(snapshot.fetch(configs), family)  # refuse a config before gigabytes are fetched
     folder = snapshot.fetch(name for name in names if name not in configs)
+    finetunes |= _open_finetunes(remote, folder)
+    if bases := [f"{network}.pt" for network, finetune in finetunes.items() if finetune.needs_base]:
+        _require(snapshot, bases)
+        snapshot.fetch(bases)
     if isinstance(snapshot, ModelScopeSnapshot):
-        return replace(_open_folder(f"{repo} (ModelScope)", folder, swaps), revision=snapshot.revision)
+        return replace(_open_folder(f"{repo} (ModelScope)", folder, finetunes), revision=snapshot.revision)
     snapshot.remember()
-    return replace(_open_folder(repo, folder, swaps), revision=snapshot.commit, is_hub_id=True)
+    return replace(_open_folder(repo, folder, finetunes), revision=snapshot.commit, is_hub_id=True)
+
+
+def _files_of_swap(snapshot: Snapshot | ModelScopeSnapshot, network: str, swap: str) -> list[str]:
+    """The repository's file of that name, or what is needed of its folder of that name."""
+    inside = [name for name in snapshot.sizes if Path(name).parent == Path(swap) and is_finetune_file(Path(name).name)]
+    if not inside and swap not in snapshot.sizes and not snapshot.outage:
+        raise _no_such_swap(network, swap, snapshot.repo)
+    return inside or [swap]
 
 
 def _require(snapshot: Snapshot | ModelScopeSnapshot, names: list[str]) -> None:
@@ -188,26 +223,27 @@ def _find_on_hub(repo: str, revision: str | None) -> Snapshot:
 
 
 def _swaps_to_fetch(swaps: dict[str, str]) -> dict[str, str]:
-    """Those that must be files of the repository. The others are checked at once."""
-    remote = {}
-    for network, file in swaps.items():
-        if path := _local_swap(file):
-            check_tensor_file(path)
-        elif REPO_FILE.fullmatch(file):
-            remote[network] = file
-        else:
+    """Those that must be files of the repository."""
+    remote = {network: file for network, file in swaps.items() if not _local_swap(file)}
+    for network, file in remote.items():
+        if not REPO_FILE.fullmatch(file):
             raise CosyExportError(f"--{network} {file}: the file is missing. Check its path.")
     return remote
 
 
-def _open_folder(name: str, folder: Path, swaps: dict[str, str]) -> Checkpoint:
+def _open_finetunes(swaps: dict[str, str], folder: Path) -> dict[str, Finetune]:
+    return {network: open_finetune(_swapped_file(network, file, folder), network) for network, file in swaps.items()}
+
+
+def _open_folder(name: str, folder: Path, finetunes: dict[str, Finetune]) -> Checkpoint:
     present = _list_folder(folder)
     family = family_of(present, str(folder))
     dims = read_dims(folder, family)
-    files = {file: folder / file for file in _standard_files(family, present)}
-    files |= {f"{network}.pt": _swapped_file(network, file, folder) for network, file in swaps.items()}
+    present += [file for file in OPTIONAL_FILES if os.path.lexists(folder / file)]
+    replaced = {f"{network}.pt" for network, finetune in finetunes.items() if not finetune.needs_base}
+    files = {file: folder / file for file in _standard_files(family, present) if file not in replaced}
     _check_files(files)
-    return Checkpoint(name, folder, dims, files)
+    return Checkpoint(name, folder, dims, files, finetunes)
 
 
 def _list_folder(folder: Path) -> list[str]:
@@ -223,15 +259,14 @@ def _list_folder(folder: Path) -> list[str]:
 
 def _standard_files(family: Family, present: Collection[str]) -> list[str]:
     """The files that are used, the small ones first."""
-    voices = [NAMED_VOICES] if NAMED_VOICES in present else []
+    optional = [name for name in OPTIONAL_FILES if name in present and name not in TOKENIZER_FILES]
     networks = [f"{network}.pt" for network in reversed(NETWORKS)]
-    return [family.config, QWEN_CONFIG, *TOKENIZER_FILES, *voices, SPEAKER_ENCODER, family.speech_tokenizer, *networks]
+    encoders = [SPEAKER_ENCODER, family.speech_tokenizer]
+    return [family.config, QWEN_CONFIG, *TOKENIZER_FILES, *optional, *encoders, *networks]
 
 
 def _local_swap(file: str) -> Path | None:
     path = _absolute(file)
-    if os.path.lexists(path / DEEPSPEED_WEIGHTS):
-        return path / DEEPSPEED_WEIGHTS
     return path if os.path.lexists(path) else None
 
 

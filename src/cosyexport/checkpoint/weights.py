@@ -16,21 +16,23 @@ from cosyexport.checkpoint.shapes import DIRECTION, MAGNITUDE, TEXT_HEAD, Shapes
 from cosyexport.checkpoint.tensor_files import load_tensors_safely
 from cosyexport.errors import CosyExportError
 
-__all__ = ["load_tensors_safely", "read_network"]
-
 NESTING_KEYS = ("module", "state_dict", "model_state_dict", "model", "generator")
 WRAPPER_PREFIX = re.compile(r"^(?:(?:module|_orig_mod|generator)\.)+")
 UNUSED_NAMES = ("epoch", "step", TEXT_HEAD)
 OLD_WEIGHT_NORM = {"weight_g": MAGNITUDE, "weight_v": DIRECTION}
 PRECISIONS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 NAMES_SHOWN = 3
-MATCH_CONFIG = "Use the weights and the config of the same model, with any adapter merged in."
+MATCH_CONFIG = "Use the weights and the config of the same model."
 
 
 def read_network(path: Path, network: str, dims: ModelDims) -> dict[str, Tensor]:
     """The tensors of "llm", "flow" or "hift" under the original's names, in the file's precision."""
+    return checked_network(path, named_tensors(path, load_tensors_safely(path)), network, dims)
+
+
+def checked_network(path: Path, state: dict[str, Tensor], network: str, dims: ModelDims) -> dict[str, Tensor]:
+    """`state` once it is known to be that network, whole. Errors blame `path`."""
     shapes = network_shapes(network, dims)
-    state = _unwrap(path, load_tensors_safely(path))
     _check_network(path, state, network, dims)
     _check_types(path, state)
     _restore_weight_norm(state, shapes)
@@ -41,7 +43,8 @@ def read_network(path: Path, network: str, dims: ModelDims) -> dict[str, Tensor]
     return _unshared({name: state[name].detach() for name in shapes})
 
 
-def _unwrap(path: Path, loaded: Any) -> dict[str, Tensor]:
+def named_tensors(path: Path, loaded: Any) -> dict[str, Tensor]:
+    """What a file holds, without the nesting, prefixes and counters that trainers add."""
     for key in NESTING_KEYS * 2:  # twice, for wrappers in either order
         if isinstance(loaded, dict) and isinstance(loaded.get(key), dict):
             loaded = loaded[key]
@@ -96,7 +99,7 @@ def _check_types(path: Path, state: dict[str, Tensor]) -> None:
     ]
     if odd:
         raise CosyExportError(
-            f"{path} has tensors that are not dense floating-point weights: {_listed(odd)}. "
+            f"{path} has tensors that are not dense floating-point weights: {listed(odd)}. "
             "Use the network's weights from before quantisation, in float32, float16 or bfloat16."
         )
 
@@ -104,9 +107,9 @@ def _check_types(path: Path, state: dict[str, Tensor]) -> None:
 def _check_names(path: Path, state: dict[str, Tensor], shapes: Shapes) -> None:
     faults = []
     if missing := [name for name in shapes if name not in state]:
-        faults.append(f"missing tensors: {_listed(missing)}")
+        faults.append(f"missing tensors: {listed(missing)}")
     if extra := [name for name in state if name not in shapes]:
-        faults.append(f"unexpected extra tensors: {_listed(extra)}")
+        faults.append(f"unexpected extra tensors: {listed(extra)}")
     if faults:
         raise CosyExportError(f"{path} does not match the config; {'; '.join(faults)}. {MATCH_CONFIG}")
 
@@ -118,7 +121,7 @@ def _check_shapes(path: Path, state: dict[str, Tensor], shapes: Shapes) -> None:
         if state[name].shape != shape
     ]
     if wrong:
-        raise CosyExportError(f"{path} does not match the config: {_listed(wrong)}. {MATCH_CONFIG}")
+        raise CosyExportError(f"{path} does not match the config: {listed(wrong)}. {MATCH_CONFIG}")
 
 
 def _check_finite(path: Path, state: dict[str, Tensor]) -> None:
@@ -126,7 +129,7 @@ def _check_finite(path: Path, state: dict[str, Tensor]) -> None:
     broken = [name for name, tensor in state.items() if not all(end.isfinite() for end in torch.aminmax(tensor))]
     if broken:
         raise CosyExportError(
-            f"{path} has NaN or infinite values in {_listed(broken)}. "
+            f"{path} has NaN or infinite values in {listed(broken)}. "
             "Training diverged or a conversion overflowed: use an earlier checkpoint, or the float32 one."
         )
 
@@ -142,6 +145,6 @@ def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def _listed(items: Sequence[str]) -> str:
+def listed(items: Sequence[str]) -> str:
     rest = f" and {len(items) - NAMES_SHOWN} more" if len(items) > NAMES_SHOWN else ""
     return ", ".join(items[:NAMES_SHOWN]) + rest

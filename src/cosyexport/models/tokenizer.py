@@ -2,39 +2,82 @@
 
 from __future__ import annotations
 
-import json
+import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
+from cosyexport.checkpoint.added_tokens import AddedTokens
+from cosyexport.checkpoint.integrity import read_json, read_text
+from cosyexport.checkpoint.source import Checkpoint
+from cosyexport.checkpoint.weights import listed
 from cosyexport.errors import CosyExportError
 from cosyexport.models.vocabulary import END_OF_PROMPT, VOCABULARIES
+from cosyexport.progress import log
 
 # Qwen2's words: contractions, letters, single digits, punctuation, line breaks, spaces. No merge crosses them.
 WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TALKER_TOKEN = re.compile(r"<\|(s_\d+|sos|eos\d*|task_id|fill)\|>")  # what converters append to the text tokens
+
+
+def checkpoint_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """The checkpoint's tokenizer, once it is known to be the one that the talker was trained with."""
+    folder = checkpoint.tokenizer_folder
+    tokenizer = build_tokenizer(folder, checkpoint.dims.family)
+    if (size := tokenizer.get_vocab_size()) > checkpoint.dims.talker.text_vocab:
+        raise CosyExportError(
+            f"{folder} has {size} tokens, but the talker embeds {checkpoint.dims.talker.text_vocab}. "
+            "Use the tokenizer that the talker was trained with."
+        )
+    if talker := checkpoint.finetunes.get("llm"):
+        _check_same_tags(tokenizer, talker.tags(), folder, talker.path)
+    return tokenizer
+
+
+def _check_same_tags(tokenizer: Tokenizer, tags: dict[str, int], folder: Path, talker: Path) -> None:
+    """`tags` are the ids of the tokenizer that was saved with a fine-tuned talker."""
+    unknown = []
+    for tag, id_ in tags.items():
+        own = tokenizer.token_to_id(tag)
+        if own not in (None, id_):
+            raise CosyExportError(
+                f"The tokenizer of {talker} gives {tag} the id {id_}, but {folder} gives it {own}. "
+                "Give as MODEL the checkpoint that the talker was trained from, with its added tags."
+            )
+        if own is None and not TALKER_TOKEN.fullmatch(tag):
+            unknown.append(tag)
+    if unknown:
+        log.warning("%s was trained with %s, which %s lacks and reads as plain text.", talker, listed(unknown), folder)
 
 
 def build_tokenizer(folder: Path, family: int) -> Tokenizer:
     """The tokenizer of a checkpoint's `CosyVoice-BlankEN` folder, with the ids that the original gives."""
     try:
         tokenizer = _qwen_tokenizer(folder)
-        _add_declared_tokens(tokenizer, folder / "tokenizer_config.json")
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise CosyExportError(
-            f"{folder}: cannot read the tokenizer from vocab.json, merges.txt and tokenizer_config.json ({error}). "
-            "Download these files again."
+            f"{folder}: cannot read the tokenizer from vocab.json and merges.txt ({error}). Download these files again."
         ) from error
+    declared = AddedTokens(folder)
+    if (first := min(declared.ids.values(), default=0)) > tokenizer.get_vocab_size():
+        raise CosyExportError(
+            f"{folder}: the added tokens begin at id {first}, but vocab.json ends at {tokenizer.get_vocab_size() - 1}. "
+            "Use the files of one tokenizer."
+        )
+    tokenizer.add_tokens(declared.in_order())  # Qwen's own and a fine-tune's come before CosyVoice's
     tokenizer.add_special_tokens(list(VOCABULARIES[family].special_tokens))
+    _warn_of_unheeded(tokenizer, declared, folder)
     return tokenizer
 
 
 def _qwen_tokenizer(folder: Path) -> Tokenizer:
-    vocab = json.loads((folder / "vocab.json").read_text(encoding="utf-8-sig"))
-    lines = (folder / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
+    vocab = read_json(folder / "vocab.json")
+    lines = read_text(folder / "merges.txt").split("\n")
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
     merges = [(left, right) for left, right in pairs]
     if not merges:
@@ -48,14 +91,20 @@ def _qwen_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _add_declared_tokens(tokenizer: Tokenizer, config: Path) -> None:
-    """Qwen's own added tokens, and a fine-tune's, come before CosyVoice's."""
-    declared = json.loads(config.read_text(encoding="utf-8-sig")).get("added_tokens_decoder", {})
-    for token_id in sorted(declared, key=int):
-        token = declared[token_id]
-        tokenizer.add_tokens([AddedToken(token["content"], special=token.get("special", False), normalized=False)])
-        if tokenizer.token_to_id(token["content"]) != int(token_id):
-            raise ValueError(f"{token['content']} should be token {token_id}, but the vocabulary does not end there")
+def _warn_of_unheeded(tokenizer: Tokenizer, declared: AddedTokens, folder: Path) -> None:
+    given = {name: tokenizer.token_to_id(name) for name in sorted(declared.names)}
+    if ignored := [name for name, id_ in given.items() if id_ is None]:
+        log.warning(
+            "%s: %s will be read as plain text, as in transformers, which skips added_tokens.json and "
+            "special_tokens_map.json once tokenizer_config.json has `added_tokens_decoder`. Declare a tag there.",
+            *(folder, listed(ignored)),
+        )
+    if moved := [name for name, id_ in declared.ids.items() if given[name] not in (None, id_)]:
+        log.warning(
+            "%s: %s cannot have the declared id, which is taken or leaves a gap. "
+            "Each gets the next free one, as in transformers.",
+            *(folder, listed(moved)),
+        )
 
 
 class TextTokenizer:
@@ -65,7 +114,8 @@ class TextTokenizer:
         self._tokenizer = tokenizer
         (self.end_of_prompt,) = self.encode(END_OF_PROMPT)
         self.size: int = tokenizer.get_vocab_size()
-        self.tags = frozenset(token.content for token in tokenizer.get_added_tokens_decoder().values())
+        self._tag_of = {id_: token.content for id_, token in tokenizer.get_added_tokens_decoder().items()}
+        self.tags = frozenset(self._tag_of.values())
 
     @classmethod
     def load(cls, path: str | Path) -> TextTokenizer:
@@ -83,7 +133,12 @@ class TextTokenizer:
         return encoding.ids, [start for start, _ in encoding.offsets]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode([int(token_id) for token_id in ids], skip_special_tokens=False)
+        """Tags are spelled as they are: the byte-level decoder would take the `á` of `[áng]` for a byte."""
+        parts = []
+        for are_tags, group in itertools.groupby(map(int, ids), self._tag_of.__contains__):
+            run = list(group)
+            parts += [self._tag_of[id_] for id_ in run] if are_tags else [self._tokenizer.decode(run)]
+        return "".join(parts)
 
 
 def check_unicode(text: str) -> str:

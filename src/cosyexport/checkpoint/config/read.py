@@ -100,6 +100,14 @@ def _talker(llm: Section, qwen: Section, family: Family) -> TalkerDims:
     )
 
 
+def read_qwen_settings(path: Path) -> dict[str, float]:
+    """What a Qwen2 config decides that its tensors' shapes do not show, under the names of `TalkerDims`."""
+    qwen = Section(path, read_json(path))
+    _check_plain_qwen(qwen)
+    _, kv_heads, head_dim = _talker_heads(qwen, qwen.integer("hidden_size", 4096))
+    return {"kv_heads": kv_heads, "head_dim": head_dim, "rope_theta": _rope_theta(qwen)}
+
+
 def _check_plain_qwen(qwen: Section) -> None:
     qwen.only("model_type", "qwen2", default="qwen2")
     qwen.only("hidden_act", "silu", "swish", default="silu")

@@ -1,0 +1,108 @@
+"""A LoRA adapter's tensors, sorted by layer, from PEFT's own file or from the state dict of a wrapped model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from cosyexport.checkpoint.finetunes.lora_settings import ALPHA_KEYS, SCALE_KEYS
+from cosyexport.errors import CosyExportError
+
+WRAPPER = "base_model.model."  # PEFT puts it before the names of the module that it wraps
+TRAINED_ROWS = "trainable_tokens_delta"
+# A whole model's state dict has the adapter's name after each part, and PEFT's own file does not.
+ADAPTER_TENSOR = re.compile(
+    rf"(?P<layer>.+?)\.(?:token_adapter\.)?(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector|{TRAINED_ROWS})"
+    r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.weight|(?P<bias>\.bias))?"
+)
+KEPT_MODULE = re.compile(r"\.(?:modules_to_save(?:\.[^.]+)?|(?:token_adapter\.)?base_layer)(?=\.)")
+REPLACED_MODULE = ".original_module."
+
+
+@dataclass
+class AdaptedLayer:
+    peft_name: str  # within the wrapped module: the config's patterns refer to it
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # "lora_A", "lora_B", "lora_B.bias" and so on
+    is_embedding: bool = False
+
+
+@dataclass
+class Adapter:
+    layers: dict[str, AdaptedLayer]
+    whole: dict[str, Tensor]  # saved in full: `modules_to_save`, trained biases, or the base model itself
+
+    @classmethod
+    def of(cls, path: Path, state: dict[str, Tensor]) -> Adapter:
+        adapter = cls({}, {})
+        names = set()
+        for key, tensor in state.items():
+            if match := ADAPTER_TENSOR.fullmatch(key):
+                names.add(match["adapter"])
+                layer = AdaptedLayer(match["layer"].rpartition(WRAPPER)[2])
+                layer = adapter.layers.setdefault(match["layer"].replace(WRAPPER, ""), layer)
+                layer.tensors[match["part"].replace("embedding_", "") + (match["bias"] or "")] = tensor
+                layer.is_embedding |= "embedding_" in match["part"]
+            elif REPLACED_MODULE not in key:
+                adapter.whole[KEPT_MODULE.sub("", key.replace(WRAPPER, ""))] = tensor
+        if len(names) > 1:
+            raise CosyExportError(
+                f"{path} holds several adapters: {', '.join(sorted(map(str, names)))}. "
+                "Save the one that you want with PEFT's `save_pretrained`, and give its folder."
+            )
+        for name, layer in adapter.layers.items():
+            for key in (*ALPHA_KEYS, *SCALE_KEYS):
+                if f"{name}.{key}" in adapter.whole:
+                    layer.tensors[key] = adapter.whole.pop(f"{name}.{key}")
+        return adapter
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the weights that it adapts are saved with it."""
+        return all(f"{name}.weight" in self.whole for name in self.layers)
+
+    def without(self, weight: str) -> Adapter:
+        return Adapter(
+            {name: layer for name, layer in self.layers.items() if f"{name}.weight" != weight},
+            {name: tensor for name, tensor in self.whole.items() if name != weight},
+        )
+
+    def renamed(self, old: str, new: str) -> Adapter:
+        """With the prefix `old` of every name replaced by `new`."""
+        return Adapter(
+            {new + name.removeprefix(old): layer for name, layer in self.layers.items()},
+            {new + name.removeprefix(old): tensor for name, tensor in self.whole.items()},
+        )
+
+    def placed_in(self, network: Collection[str], path: Path) -> Adapter:
+        """Under the network's tensor names, whichever module in or around the network PEFT was wrapped round."""
+        names = [*(f"{name}.weight" for name in self.layers), *self.whole]
+        outer = [prefix for prefix in _prefixes(names[:1]) if all(name.startswith(prefix) for name in names)]
+        # Without a layer's number, its tensors would fit any other layer.
+        outer = [prefix for prefix in outer if not re.search(r"(^|\.)\d+\.", prefix)]
+        hits = {
+            (old, new): sum(new + name.removeprefix(old) in network for name in names)
+            for old in outer
+            for new in _prefixes(network)
+        }
+        best = max(hits, key=hits.__getitem__)
+        rivals = [new for (old, new), count in hits.items() if old == best[0] and count == hits[best]]
+        if hits[best] and len(rivals) > 1:
+            raise CosyExportError(
+                f"{path} does not tell which module it was trained on: {rivals[0]} and {rivals[1]} both fit. "
+                "Save the whole network's `state_dict()`, with the adapter in it."
+            )
+        return self.renamed(*best)
+
+
+def has_adapter(names: Iterable[str]) -> bool:
+    return any(map(ADAPTER_TENSOR.fullmatch, names))
+
+
+def _prefixes(names: Iterable[str]) -> list[str]:
+    """Of every module that holds one of the tensors, the shortest first."""
+    found = {name[: dot.end()] for name in names for dot in re.finditer(r"\.", name)}
+    return sorted({"", *found}, key=lambda prefix: (len(prefix), prefix))
