@@ -126,5 +126,5 @@ def test_what_is_not_there_gets_one_message(server, arguments):
 
 def test_a_missing_client_is_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
-    with pytest.raises(CosyExportError, match="pip install modelscope-hub"):
+    with pytest.raises(CosyExportError, match=r"pip install '\.\[modelscope\]'"):
         open_it()

@@ -17,15 +17,21 @@ if TYPE_CHECKING:
 export_options = options(
     click.argument("model", required=False),
     click.option("-o", "--output", type=PATH, default="bundle", help="The bundle's folder."),
-    click.option("--fp16/--fp32", default=True, help="The precision to start from."),
-    click.option("--only", metavar="PART,...", help="runtime, estimator, talker-hf, talker-trtllm, talker-vllm. [all]"),
+    click.option(
+        "--fp16/--fp32", default=True, help="The precision to try first. A graph that fails in it steps down."
+    ),
+    click.option(
+        "--only",
+        metavar="PART,...",
+        help="Export only these of runtime, estimator, talker-hf, talker-trtllm and talker-vllm.",
+    ),
     click.option("--max-frames", default=3000, help="The flow's longest window, at 50 frames a second."),
-    click.option("--max-batch", default=16, help="Requests in one batch."),
+    click.option("--max-batch", default=16, help="The most requests that run together."),
     click.option("--max-context", default=8192, help="The talker's longest sequence: text and speech tokens."),
     click.option(
         "--talker-dtype",
         type=click.Choice(["bfloat16", "float16", "float32"]),
-        help="Of the talker folders for other runtimes. [bfloat16; with --fp32, float32]",
+        help="The weights' type in the talker folders. [bfloat16; with --fp32, float32]",
     ),
     click.option(
         "--source",

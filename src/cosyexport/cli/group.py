@@ -61,7 +61,12 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 backend_options = options(
-    click.option("--backend", type=click.Choice(["auto", "tensorrt", "onnxruntime"]), default="auto"),
+    click.option(
+        "--backend",
+        type=click.Choice(["auto", "tensorrt", "onnxruntime"]),
+        default="auto",
+        help="What runs the graphs; auto takes the fastest.",
+    ),
     click.option("--device", metavar="cpu|cuda|cuda:N", help="By default the first GPU, if there is one."),
 )
 revision_option = click.option("--revision", help="A branch, tag or commit of the repository.")

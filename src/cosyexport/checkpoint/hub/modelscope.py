@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cosyexport.checkpoint.hub.errors import HubUnreachableError, redacted, redacted_logs
 from cosyexport.checkpoint.hub.snapshot import downloading
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, install_advice
 from cosyexport.files import files_in
 from cosyexport.progress import log, quiet_libraries, step
 
@@ -27,7 +27,7 @@ class ModelScopeSnapshot:
         try:
             from modelscope_hub import CacheNotFound, HubApi
         except ImportError:
-            raise CosyExportError("--source modelscope needs its client. Run `pip install modelscope-hub`.") from None
+            raise CosyExportError(f"--source modelscope needs its client. {install_advice('modelscope')}") from None
 
         self.repo = repo
         self.revision = revision or DEFAULT_REVISION
