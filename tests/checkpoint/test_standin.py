@@ -73,7 +73,7 @@ def test_a_failed_write_keeps_the_earlier_standin(earlier, tmp_path, tiny_checkp
 
 def test_a_full_disk_is_told_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
-    with pytest.raises(CosyExportError, match=r"disk is full \(4\d{3} MB needed, 1000 MB free"):
+    with pytest.raises(CosyExportError, match=r"disk is full \(5\d{3} MB needed, 1000 MB free"):
         write_standin(tmp_path / "model", size="full")
     assert not list(tmp_path.iterdir())
 

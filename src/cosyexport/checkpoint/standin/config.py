@@ -25,6 +25,7 @@ class Size:
     unet_middle_levels: int
     unet_blocks: int
     unet_heads: int
+    released_encoders: bool = False  # whether the prompt encoders have the released size and kind
 
 
 # By lines: the talker, CosyVoice 3's flow, the vocoder, CosyVoice 2's flow.
@@ -40,6 +41,7 @@ SIZES = {
         1024, 1024, 22, 16,
         512,
         2048, 6, 256, 12, 4, 8,
+        released_encoders=True,
     ),
 }  # fmt: skip
 

@@ -10,6 +10,9 @@ import onnx
 from onnx import numpy_helper
 
 from cosyexport.checkpoint.families import SPEAKER_ENCODER, Family
+from cosyexport.checkpoint.standin.config import Size
+from cosyexport.checkpoint.standin.speaker_encoder import write_speaker_encoder
+from cosyexport.checkpoint.standin.speech_tokenizer import RELEASED_BLOCKS, write_speech_tokenizer
 from cosyexport.checkpoint.standin.weights import weight
 
 TEXT_VOCAB_END = 151643  # the id of <|endoftext|>
@@ -46,8 +49,16 @@ def _save_graph(path: Path, text: str, constants: dict[str, np.ndarray]) -> None
     onnx.save(model, path)
 
 
-def write_prompt_encoders(out: Path, family: Family, seed: int) -> None:
-    """Small graphs with the inputs and outputs of the released speaker and speech-token encoders."""
+def write_prompt_encoders(out: Path, family: Family, size: Size, seed: int) -> None:
+    if size.released_encoders:
+        write_speaker_encoder(out / SPEAKER_ENCODER, seed)
+        write_speech_tokenizer(out / family.speech_tokenizer, seed, RELEASED_BLOCKS[family.number])
+    else:
+        _write_tiny_encoders(out, family, seed)
+
+
+def _write_tiny_encoders(out: Path, family: Family, seed: int) -> None:
+    """A few operators each, with the inputs and outputs of the released speaker encoder and speech tokenizer."""
     _save_graph(
         out / SPEAKER_ENCODER,
         """campplus (float[batch, frames, 80] input) => (float[batch, 192] output) {

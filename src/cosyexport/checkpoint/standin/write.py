@@ -24,6 +24,7 @@ __all__ = ["uniform", "write_standin"]
 
 SIGNATURE = "# A cosyexport stand-in: seeded weights that make noise. These files may be replaced by another:"
 BYTES_PER_WEIGHT = {"llm": 6, "flow": 4, "hift": 4}  # float32, and the talker once more in bfloat16
+RELEASED_ENCODER_BYTES = 10**9
 
 
 def write_standin(folder: Path, *, family: int = 3, size: str = "tiny", seed: int = 0, hot: bool = False) -> None:
@@ -92,17 +93,18 @@ def _write_files(folder: Path, family: Family, size: Size, seed: int, hot: bool)
     (folder / family.config).write_text(model_config(size, family), encoding="utf-8")
     dims = read_dims(folder, family)
     shapes = {network: network_shapes(network, dims) for network in NETWORKS}
-    _check_space(folder, shapes)
+    _check_space(folder, shapes, RELEASED_ENCODER_BYTES if size.released_encoders else 0)
     write_tokenizer(folder / TOKENIZER_FOLDER)
-    write_prompt_encoders(folder, family, seed)
+    write_prompt_encoders(folder, family, size, seed)
     for network in NETWORKS:
         _write_network(folder, network, shapes[network], seed, hot)
     with (folder / family.config).open("a", encoding="utf-8") as config:
         config.write("\n".join(["", SIGNATURE, *_inventory(folder, family), ""]))
 
 
-def _check_space(folder: Path, shapes: dict[str, Shapes]) -> None:
+def _check_space(folder: Path, shapes: dict[str, Shapes], other_bytes: int) -> None:
     needed = sum(BYTES_PER_WEIGHT[name] * math.prod(shape) for name in shapes for shape in shapes[name].values())
+    needed += other_bytes
     if (free := shutil.disk_usage(folder).free) < needed:
         raise CosyExportError(
             f"Cannot write the stand-in into {folder.parents[1]}: the disk is full "
