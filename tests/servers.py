@@ -5,20 +5,27 @@ import io
 import json
 import socket
 import time
+from contextlib import contextmanager
+from urllib.parse import quote
 
 import numpy as np
 import openai
 import requests
 import soundfile
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect
 
 from cosyexport.artifacts.utterances import RECORDING
+from cosyexport.serving.server import listening
+from cosyexport.serving.settings import Settings
+from cosyexport.serving.state import State
 
 TEXT = "The ferry ran again."
 SAID = "The rain."
 SAMPLES_PER_TOKEN = 960
 STEP = 1 / 32768
 GOOD = {"input": TEXT, "response_format": "pcm", "min_tokens": 3, "max_tokens": 3, "seed": 0}
+ENDLESS = {"input": "The ferry ran again, and the river fell. " * 90, "min_tokens": 2000, "max_tokens": 2000}
 
 
 class Server:
@@ -46,10 +53,78 @@ class Server:
         link.sendall(head.encode() + content)
         return link
 
+    @contextmanager
+    def socket(self, config=None, **options):
+        """`config` adds to a good configuration. Without it, none is sent."""
+        url = f"ws{self.url.removeprefix('http')}/v1/audio/speech/stream"
+        with connect(url, proxy=None, **options) as link:
+            client = SocketClient(link)
+            if config is not None:
+                client.configure(config)
+            yield client
+
+    def upload(self, name, content=None, headers=None, **fields):
+        files = {"audio_sample": ("voice.wav", recording() if content is None else content)}
+        url = f"{self.url}/v1/audio/voices"
+        return requests.post(url, {"name": name} | fields, files=files, headers=headers, timeout=60)
+
+    def delete(self, name, **options):
+        return requests.delete(f"{self.url}/v1/audio/voices/{quote(name, safe='')}", timeout=60, **options)
+
+    def is_idle(self):
+        return not self.state.active and not len(self.state.service.tts._admission)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         every = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in every if labels.items() <= sample.labels.items())
+
+
+@contextmanager
+def running(service, **settings):
+    state = State(Settings(**{"drain_timeout": 1} | settings))
+    state.service = service
+    with listening(state, "127.0.0.1", 0) as (url, _):
+        yield Server(url, state)
+
+
+class SocketClient:
+    def __init__(self, link):
+        self.link = link
+
+    def send(self, kind, **fields):
+        self.link.send(json.dumps({"type": kind, **fields}))
+
+    def configure(self, config):
+        good = {name: value for name, value in GOOD.items() if name != "input"}
+        self.send("session.config", **good | {"stream_audio": True} | config)
+
+    def say(self, *pieces):
+        for piece in pieces:
+            self.send("input.text", text=piece)
+        self.send("input.done")
+
+    def receive(self):
+        """Audio as bytes, and any other message as a dictionary."""
+        message = self.link.recv(60)
+        return message if isinstance(message, bytes) else json.loads(message)
+
+    def until(self, kind="session.done"):
+        """The messages up to the first of that kind, and the audio among them."""
+        messages, audio = [], b""
+        while not messages or messages[-1]["type"] != kind:
+            if isinstance(message := self.receive(), bytes):
+                audio += message
+            else:
+                messages.append(message)
+        return messages, audio
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
 
 
 def events(lines):

@@ -1,14 +1,14 @@
+import copy
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 import torch
-from servers import SAID, Server, recording, write_voices
+from servers import SAID, recording, running, write_voices
 
-from cosyexport.serving.server import listening
 from cosyexport.serving.service import Service
 from cosyexport.serving.settings import Settings
-from cosyexport.serving.state import State
+from cosyexport.serving.voices import VoiceCatalog
 from cosyexport.speaking.utterance import Setup
 
 
@@ -29,24 +29,16 @@ def ann(tts):
     return tts.voice(recording(), SAID)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def service(fp32_bundle, voices_folder):
     service = Service(Setup(str(fp32_bundle), "onnxruntime", "cpu"), Settings(str(voices_folder), "ann"))
     yield service
     service.close()
 
 
-@contextmanager
-def _running(service, **settings):
-    state = State(Settings(**{"drain_timeout": 1} | settings))
-    state.service = service
-    with listening(state, "127.0.0.1", 0) as (url, _):
-        yield Server(url, state)
-
-
 @pytest.fixture(scope="module")
 def server(service):
-    with _running(service) as server:
+    with running(service) as server:
         yield server
 
 
@@ -54,4 +46,30 @@ def server(service):
 def serving(service):
     """Starts another server on the same service, with these settings."""
     with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(_running(service, **settings))
+        yield lambda **settings: stack.enter_context(running(service, **settings))
+
+
+@pytest.fixture(scope="session")
+def setup(fp32_bundle):
+    return Setup(str(fp32_bundle), "onnxruntime", "cpu")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Voices that a test may change."""
+    return write_voices(tmp_path / "voices")
+
+
+@pytest.fixture
+def serving_folder(service, setup, folder):
+    """Starts a server that takes uploads into `folder`. It reads the folder anew, and shares the loaded model."""
+
+    def start(**given):
+        settings = {"voices": str(folder), "voice_uploads": True} | given
+        own = copy.copy(service)
+        own.voices = VoiceCatalog(setup, Settings(**settings))
+        own.voices.encode = own.voice_of
+        return stack.enter_context(running(own, **settings))
+
+    with ExitStack() as stack:
+        yield start

@@ -1,54 +1,55 @@
 """The official client, and plainer ones, against uvicorn."""
 
 import base64
+import http.client
 import io
 import json
-import shutil
+import logging
+import re
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import openai
 import pytest
 import requests
 import soundfile
+import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import (
+    ENDLESS,
     SAID,
     SAMPLES_PER_TOKEN,
     TEXT,
     assert_same_audio,
     data_url,
+    error_of,
     events,
     exactly,
     recording,
+    running,
     samples,
     wait_until,
 )
 from user_commands import refused, run
 
 from cosyexport.artifacts.utterances import RECORDING
-from cosyexport.errors import CosyExportError, SynthesisError
+from cosyexport.errors import SynthesisError
 from cosyexport.runtime.voices.audio import read_audio
-from cosyexport.serving.encoding import encode_live, encode_whole
 from cosyexport.serving.protocol import SpeechRequest
-from cosyexport.serving.service import load_voices
-from cosyexport.speaking.utterance import Setup
+from cosyexport.serving.web.encoding import FORMATS
+from cosyexport.serving.web.synthesis import Synthesis
 
 ASKED = {"model": "tts-1", "voice": "ann", "input": TEXT}
-ENDLESS = {"input": "The ferry ran again, and the river fell. " * 90} | exactly(2000)
 
 
-def error_of(response, status):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error
-
-
-def idle(server):
-    return not server.state.active and not len(server.state.service.tts._admission)
+def encoded(chunks, name, rate, live=False):
+    encoder = FORMATS[name].encoder(rate, live)
+    return [part for part in (*map(encoder.write, chunks), encoder.finish()) if part]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_each_format_holds_the_librarys_audio(server, tts, ann, name, container)
 def test_encoded_speech_decodes_to_itself(name, live):
     wave, rate = soundfile.read(RECORDING, dtype="float32")
     chunks = np.array_split(wave, 3)
-    parts = list(encode_live(chunks, name, rate)) if live else [encode_whole(chunks, name, rate)]
+    parts = encoded(chunks, name, rate, live)
     decoded = read_audio(b"".join(parts))[0].numpy()
     delay = 1105 + 576 if live and name == "mp3" else 0  # the codec's, and the header's frame left blank
     assert len(parts) >= (3 if live else 1) and 0 <= len(decoded) - len(wave) <= 2 * delay
@@ -99,7 +100,7 @@ def test_events_carry_each_chunk_and_then_the_usage(server, tts, ann, switch):
     ("fields", "options"),
     [
         ({"voice": {"id": "ann"}, "speed": 2}, {"speed": 2}),
-        ({"speaker": "ann", "speed": 0.5, "stream_format": "audio"}, {"speed": 0.5}),
+        ({"speaker": "ann", "speed": 0.5}, {"speed": 0.5}),
         ({"voice": "default", "instructions": "Softly."}, {"instruct": "Softly."}),
         ({"voice": "alloy", "ref_audio": data_url(recording()), "ref_text": SAID}, {}),
         ({"temperature": 0, "speed": None, "sample_rate": 24000, "language": "English"}, {"temperature": 0}),
@@ -107,6 +108,91 @@ def test_events_carry_each_chunk_and_then_the_usage(server, tts, ann, switch):
 )
 def test_fields_mean_what_the_librarys_options_do(server, tts, ann, fields, options):
     assert_same_audio(samples(server.post(fields).content), tts.speak(TEXT, ann, seed=0, **exactly(3), **options))
+
+
+def test_a_stream_has_the_librarys_speed_and_sample_rate(server, tts, ann):
+    options = {"speed": 1.5, "sample_rate": 16000} | exactly(60)
+    answer = server.post({"stream_format": "sse"} | options)
+    *deltas, done = events(answer.text.splitlines())
+    audio = samples(b"".join(base64.b64decode(delta["audio"]) for delta in deltas))
+    assert len(deltas) > 1 and (answer.headers["x-sample-rate"], done["usage"]["output_tokens"]) == ("16000", 60)
+    assert_same_audio(audio, np.concatenate(list(tts.stream(TEXT, ann, seed=0, **options))))
+
+
+@pytest.mark.parametrize("name", ["mulaw", "alaw"])
+@pytest.mark.parametrize("mode", [None, "audio"])
+def test_telephony_formats_are_bare_g711_at_8_khz(server, name, mode):
+    answer = server.post({"response_format": name, "stream_format": mode})
+    expected = samples(server.post({"sample_rate": 8000, "stream_format": mode}).content)
+    with av.open(io.BytesIO(answer.content), format=name) as container:
+        audio = np.concatenate([frame.to_ndarray()[0] for frame in container.decode()]) / 32768
+    assert answer.headers["x-sample-rate"] == "8000" and len(answer.content) == len(expected) == 3 * 8000 // 25
+    np.testing.assert_allclose(audio, expected, rtol=1 / 16, atol=16 / 32768)  # the step grows with the level
+
+
+@pytest.mark.parametrize("rate", [8000, 24000, 44100])
+def test_aac_decodes_to_the_speech_and_comes_as_it_is_made(rate):
+    wave, own_rate = soundfile.read(RECORDING, dtype="float32")
+    wave = soxr.resample(wave, own_rate, rate)
+    parts = encoded(np.array_split(wave, 3), "aac", rate, live=True)
+    with av.open(io.BytesIO(b"".join(parts))) as container:
+        assert container.streams.audio[0].rate == rate
+        audio = np.concatenate([frame.to_ndarray()[0] for frame in container.decode()])
+    delay = 1024  # the codec's
+    assert len(parts) == 4 and np.corrcoef(audio[delay : delay + len(wave)], wave)[0, 1] > 0.9
+
+
+def test_the_official_client_gets_aac_with_long_instructions(server):
+    asked = ASKED | {"instructions": ("Speak softly. " * 300)[:4096], "response_format": "aac"}
+    answer = server.client().audio.speech.create(**asked, extra_body=exactly(5))
+    with av.open(io.BytesIO(answer.content)) as container:
+        assert container.format.name == "aac" and sum(frame.samples for frame in container.decode()) >= 4800
+
+
+def test_streaming_by_default_yields_to_what_a_client_says(serving):
+    server = serving(stream_by_default=True)
+    assert server.post({}).content == server.post({"stream_format": "audio"}).content
+    assert "content-length" not in server.post({}).headers
+    assert "content-length" in server.post({"stream": False}).headers
+    assert server.post({"stream": True}).headers["content-type"] == "text/event-stream"
+    with server.begin({}, version="1.0") as link:
+        assert b" 200 " in link.recv(100)
+
+
+def test_the_description_names_every_route_and_field(serving):
+    document = serving(api_key="sesame").get("/openapi.json").json()
+    speech = document["paths"]["/v1/audio/speech"]["post"]
+    assert {"/v1/audio/voices", "/v1/audio/voices/{name}", "/v1/models", "/ready"} <= set(document["paths"])
+    assert speech["security"] and "security" not in document["paths"]["/ready"]["get"]
+    schemas = document["components"]["schemas"]
+    assert set(schemas["SpeechRequest"]["properties"]) == set(SpeechRequest.model_fields)
+    assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(document))) <= set(schemas)
+
+
+def test_only_the_named_origins_may_read_answers(server, serving):
+    def allowed(server, origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        answer = requests.options(f"{server.url}/v1/audio/speech", headers=asked | {"Origin": origin}, timeout=60)
+        return answer.headers.get("access-control-allow-origin") == origin
+
+    opened = serving(cors_origin=["https://App.example:443/"], api_key="sesame")
+    assert allowed(opened, "https://app.example")
+    assert not allowed(opened, "https://other.example") and not allowed(server, "https://app.example")
+    refusal = opened.post({}, headers={"Origin": "https://app.example"})
+    assert (refusal.status_code, refusal.headers["access-control-allow-origin"]) == (401, "https://app.example")
+
+
+def test_each_request_has_one_line_in_the_log_without_its_text(server, caplog):
+    caplog.set_level(logging.INFO, "cosyexport")
+    server.post({"instructions": "A secret."})
+    server.post({"input": "A secret.", "voice": "secret"})
+    server.get("/health")
+    server.get("/no%0Awhere?key=secret")
+    wait_until(lambda: len(caplog.messages) >= 3)
+    spoken, bad, lost = sorted(caplog.messages, key=lambda line: line.split()[3])
+    assert re.fullmatch(r"\S+ POST /v1/audio/speech 200 in \S+ s: 0.12 s of pcm, first audio after \S+ s", spoken)
+    assert " 400 " in bad and "GET /no%0Awhere 404" in lost
+    assert "secret" not in caplog.text and "ferry" not in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::cosyexport.CutOffWarning")
@@ -146,10 +232,12 @@ def test_models_voices_and_unknown_routes(server, tts):
         ({"min_tokens": 9}, None),
         ({"max_tokens": 10**6}, "max_tokens"),
         ({"temperature": -1}, None),
-        ({"response_format": "aac"}, "response_format"),
-        ({"sample_rate": 16000}, "sample_rate"),
+        ({"response_format": "m4a"}, "response_format"),
+        ({"sample_rate": 7999}, "sample_rate"),
+        ({"sample_rate": 44100, "response_format": "opus"}, "sample_rate"),
+        ({"instructions": "a" * 4097}, "instructions"),
         ({"speaker_embedding": [0.1]}, "speaker_embedding"),
-        ({"voice": "alloy"}, "voice"),
+        ({"voice": "nobody"}, "voice"),
         ({"voice": "../voices/ann"}, "voice"),
         ({"voice": RECORDING}, "voice"),
         ({"ref_text": SAID}, "ref_text"),
@@ -157,13 +245,13 @@ def test_models_voices_and_unknown_routes(server, tts):
         ({"ref_audio": f"file://{RECORDING}"}, "ref_audio"),
         ({"ref_audio": "data:audio/wav;base64,é"}, "ref_audio"),
         ({"ref_audio": data_url(RECORDING.encode())}, "ref_audio"),
-        ({"ref_audio": data_url(encode_whole([np.sin(np.arange(31 * 8000))], "flac", 8000))}, "ref_audio"),
+        ({"ref_audio": data_url(encoded([np.sin(np.arange(31 * 8000))], "flac", 8000)[0])}, "ref_audio"),
     ],
 )
 def test_bad_requests_get_400_and_name_the_field(server, body, param):
     error = error_of(server.post(body), 400)
     assert (error["type"], error["param"]) == ("invalid_request_error", param)
-    wait_until(lambda: idle(server))
+    wait_until(lambda: server.is_idle())
 
 
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.text(), max_size=2)
@@ -193,7 +281,7 @@ def test_a_body_that_never_ends_gives_up_its_place(serving):
     server = serving(client_timeout=0.2)
     with server.begin({}, missing=1) as link:
         assert b" 408 " in link.recv(100)
-    assert idle(server)
+    assert server.is_idle()
 
 
 def test_http_1_0_gets_no_stream_whose_end_it_cannot_tell(server):
@@ -217,7 +305,7 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(serving, mode):
         wait_until(lambda: len(server.state.service.tts._admission))
         with pytest.raises(openai.RateLimitError):
             server.client().audio.speech.create(**ASKED)
-    wait_until(lambda: idle(server), 5)
+    wait_until(lambda: server.is_idle(), 5)
     assert server.post({}).status_code == 200
     assert server.metric("cosyexport_requests_total", status="499") == 1
 
@@ -225,17 +313,54 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(serving, mode):
 def test_a_stalled_reader_holds_up_nobody_and_is_dropped(serving, monkeypatch):
     server, made = serving(client_timeout=1.5), []
 
-    def flood(chunks, name, rate):
+    async def flood(synthesis, send):
         while True:
             made.append(None)
-            yield bytes(1 << 20)
+            await send(bytes(1 << 20))
 
-    monkeypatch.setattr("cosyexport.serving.utterance.encode_live", flood)
+    monkeypatch.setattr(Synthesis, "deliver", flood)
     with server.begin({"stream_format": "audio"}):
         wait_until(lambda: made)
+        monkeypatch.undo()
         assert server.post({}).status_code == 200
-        wait_until(lambda: idle(server), 10)
+        wait_until(lambda: server.is_idle(), 10)
     assert len(made) < 50  # what the sockets hold
+
+
+@pytest.mark.parametrize("mode", [None, "audio"])
+def test_a_reader_that_is_slow_but_steady_gets_all_of_it(serving, monkeypatch, mode):
+    """The answer is more than the kernel holds, and a megabyte of it takes longer than the timeout."""
+    server, size = serving(client_timeout=1), 6 << 20
+    monkeypatch.setattr(Synthesis, "deliver", lambda synthesis, send: send(bytes(size)))
+    with server.begin({"stream_format": mode}) as link:
+        answer, received = http.client.HTTPResponse(link), 0
+        answer.begin()
+        for _ in range(50):
+            received += len(answer.read(1 << 14))
+            time.sleep(0.04)
+        assert received + len(answer.read()) == size
+
+
+def test_requests_that_outlast_the_drain_get_the_documented_error(service, capfd):
+    with running(service, drain_timeout=0.3) as server:
+        events_answer = server.post(ENDLESS | {"stream_format": "sse"}, stream=True)
+        links = [server.begin(ENDLESS), server.begin({}, missing=1)]
+        wait_until(lambda: server.state.active == 3)
+        reading = ThreadPoolExecutor(1).submit(read_broken_stream, events_answer)
+    for link in links:
+        with link, http.client.HTTPResponse(link) as answer:
+            answer.begin()
+            assert (answer.status, json.load(answer)["error"]["code"]) == (503, "service_unavailable")
+    *_, last = events(reading.result().decode().splitlines())
+    assert (last["type"], last["error"]["code"]) == ("speech.audio.error", "service_unavailable")
+    assert server.is_idle() and "ERROR" not in capfd.readouterr().err
+
+
+def read_broken_stream(answer):
+    received = []
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        received.extend(answer.iter_content(None))
+    return b"".join(received)
 
 
 def test_slow_preparation_leaves_the_event_loop_free(server, service, monkeypatch):
@@ -246,7 +371,7 @@ def test_slow_preparation_leaves_the_event_loop_free(server, service, monkeypatc
     assert server.post({}).status_code == 200
     assert server.state.active == 1  # its thread is still at work
     released.set()
-    wait_until(lambda: idle(server))
+    wait_until(lambda: server.is_idle())
 
 
 def fail_after(monkeypatch, service, windows):
@@ -271,25 +396,13 @@ def test_a_fault_before_any_audio_is_a_500(server, service, monkeypatch, mode):
 @pytest.mark.parametrize("mode", ["audio", "sse"])
 def test_a_fault_in_mid_stream_breaks_the_connection(server, service, monkeypatch, mode):
     fail_after(monkeypatch, service, 1)
-    answer, received = server.post({"stream_format": mode} | exactly(80), stream=True), []
-    with pytest.raises(requests.exceptions.ChunkedEncodingError):
-        received.extend(answer.iter_content(None))
+    answer = server.post({"stream_format": mode} | exactly(80), stream=True)
+    received = read_broken_stream(answer)
     assert answer.status_code == 200 and received
     if mode == "sse":
-        kinds = [event["type"] for event in events(b"".join(received).decode().splitlines())]
+        kinds = [event["type"] for event in events(received.decode().splitlines())]
         assert kinds == ["speech.audio.delta", "speech.audio.error"]
-    wait_until(lambda: idle(server))
-
-
-def test_a_folder_gives_saved_voices_and_names_its_bad_files(fp32_bundle, voices_folder, ann, tmp_path):
-    setup, folder = Setup(str(fp32_bundle), "onnxruntime", "cpu"), shutil.copytree(voices_folder, tmp_path / "voices")
-    ann.save(folder / "saved.safetensors")
-    voices = load_voices(setup, folder)
-    assert voices["ann"] == voices["saved"] == ann and not voices["小明"].text_ids.size
-    for name, said in ("broken.wav", r"broken\.wav"), ("ann.flac", "both the voice ann"):
-        (folder / name).write_bytes(b"text")
-        with pytest.raises(CosyExportError, match=said):
-            load_voices(setup, folder)
+    wait_until(lambda: server.is_idle())
 
 
 def test_serve_refuses_a_taken_port_and_bad_settings(server, fp32_bundle, tmp_path):
@@ -297,6 +410,8 @@ def test_serve_refuses_a_taken_port_and_bad_settings(server, fp32_bundle, tmp_pa
     assert "holds no voice" in refused("serve", fp32_bundle, "--port", 0, "--voices", tmp_path)
     assert "--max-queue" in refused("serve", fp32_bundle, "--max-queue", 0)
     assert "API key" in refused("serve", fp32_bundle, "--api-key", "")
+    assert "--voices" in refused("serve", fp32_bundle, "--voice-uploads")
+    assert "--cors-origin" in refused("serve", fp32_bundle, "--cors-origin", "app.example/page")
 
 
 def test_bench_loads_a_server(serving, fp32_bundle):

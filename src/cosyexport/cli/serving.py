@@ -15,17 +15,23 @@ from cosyexport.progress import log
 from cosyexport.serving.settings import API_KEY_VARIABLE, Settings, require_extra
 
 service_options = options(
-    click.option("--voices", metavar="DIR", help="NAME.wav with NAME.txt, or saved voices."),
-    click.option("--default-voice", metavar="NAME", help="For requests that give none. [the only voice, if so]"),
-    click.option("--model-name", help="[cosyvoice3 or cosyvoice2]"),
+    click.option("--voices", metavar="DIR", help="A folder of NAME.wav with NAME.txt, or of saved voices."),
+    click.option("--default-voice", metavar="NAME", help="For requests with none, or with one of OpenAI's names."),
+    click.option("--model-name", help="The name that clients see. [cosyvoice3 or cosyvoice2]"),
     click.option("--max-queue", default=Settings.max_queue, help="Requests running or waiting; more are refused."),
-    click.option("--max-characters", default=Settings.max_characters, help="Of one request's text."),
+    click.option("--max-characters", default=Settings.max_characters, help="Of the text of one request or utterance."),
 )
 http_options = options(
     click.option("--host", default="127.0.0.1", help="0.0.0.0 opens it to the network."),
-    click.option("--port", default=8000, type=click.IntRange(0, 65535)),
+    click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The TCP port to listen on."),
     click.option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, help="Clients send it as a bearer token."),
-    click.option("--max-body-mb", default=Settings.max_body_mb, help="Of one request."),
+    click.option("--stream-by-default", is_flag=True, help="Stream the answer to a request with no stream_format."),
+    click.option("--voice-uploads", is_flag=True, help="Let clients add voices to --voices, and delete those."),
+    click.option("--cors-origin", multiple=True, metavar="ORIGIN", help="A site whose pages may call; repeatable."),
+    click.option("--max-voices", default=Settings.max_voices, help="Voices in --voices at which uploads are refused."),
+    click.option("--max-sockets", default=Settings.max_sockets, help="WebSockets open at once; more are refused."),
+    click.option("--max-body-mb", default=Settings.max_body_mb, help="Of one request, upload or socket message."),
+    click.option("--idle-timeout", default=Settings.idle_timeout, help="Seconds after which an idle socket is closed."),
     click.option("--client-timeout", default=Settings.client_timeout, help="Seconds to wait for a stalled client."),
     click.option("--drain-timeout", default=Settings.drain_timeout, help="Seconds that requests get at shutdown."),
 )
@@ -42,7 +48,7 @@ def _settings(given: dict[str, Any]) -> Settings:
 @http_options
 @loading_options
 def serve(bundle: str, host: str, port: int, **given: Any) -> None:
-    """Serve BUNDLE with OpenAI's speech API, at /v1/audio/speech."""
+    """Serve BUNDLE with OpenAI's speech API, a WebSocket for text that is still arriving, and a page to try it."""
     settings = _settings(given)
     require_extra("serve")
     from cosyexport.serving import server

@@ -78,6 +78,11 @@ class AudioStream:
         """Whether the talker has so far reached its limit in any piece of the text."""
         return bool(self._request.cut_off)
 
+    @property
+    def piece_seconds(self) -> list[float]:
+        """How long the audio of each piece of the text lasts, for the pieces that are finished."""
+        return list(self._request.piece_seconds)
+
     def __iter__(self) -> AudioStream:
         return self
 

@@ -2,46 +2,84 @@
 
 from __future__ import annotations
 
-import secrets
+import asyncio
 import time
+from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.responses import HTMLResponse
 
-from cosyexport.serving.exchange import Exchange
-from cosyexport.serving.protocol import ApiError
+from cosyexport.errors import CosyExportError
+from cosyexport.serving.protocol import CLIENT_GONE, ApiError, SpeechRequest, VoiceUpload
+from cosyexport.serving.settings import require_modules
 from cosyexport.serving.state import State
+from cosyexport.serving.web import openapi, uploads
+from cosyexport.serving.web.access import check_key, check_origin
+from cosyexport.serving.web.exchange import Exchange
+from cosyexport.serving.web.request_log import RequestLog
+from cosyexport.serving.web.session import Session
 
 STARTED = int(time.time())
+PAGE_HEADERS = {"Content-Security-Policy": "connect-src 'self'; frame-ancestors 'none'"}
 
 
-async def _check_key(request: Request) -> None:
-    if (key := _state(request).settings.api_key) is None:
-        return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
-        raise ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+def _state(connection: HTTPConnection) -> State:
+    return connection.app.state.shared
 
 
-api = APIRouter(prefix="/v1", dependencies=[Depends(_check_key)])
+async def _check_key(connection: HTTPConnection) -> None:
+    check_key(connection, _state(connection).settings)
+
+
+api = APIRouter(prefix="/v1", dependencies=[Depends(_check_key)], responses=openapi.ERROR_ANSWERS)
 probes = APIRouter()
+pages = APIRouter(include_in_schema=False)
 
 
-def _state(request: Request) -> State:
-    return request.app.state.shared
-
-
-@api.post("/audio/speech")
+@api.post(
+    "/audio/speech",
+    response_class=Response,
+    responses=openapi.SPEECH_ANSWERS,
+    openapi_extra=openapi.takes("application/json", SpeechRequest),
+)
 async def speech(request: Request) -> Response:
-    return Exchange(_state(request))
+    """Speak a text, as a whole file or as a stream."""
+    return Exchange(_state(request), request)
+
+
+@api.websocket("/audio/speech/stream")
+async def speech_socket(socket: WebSocket) -> None:
+    state = _state(socket)
+    check_origin(socket, state.settings)
+    await Session(socket, state, state.ready_service()).run()
 
 
 @api.get("/audio/voices")
 async def voices(request: Request) -> dict[str, Any]:
-    service = _state(request).ready_service()
-    return {"voices": sorted(service.voices), "default": service.default_voice, "uploaded_voices": []}
+    """The names that `voice` may have."""
+    state = _state(request)
+    catalog = state.ready_service().voices
+    listing = await asyncio.to_thread(
+        lambda: {"voices": catalog.names(), "default": catalog.default(), "uploaded_voices": catalog.uploads()}
+    )
+    return listing | {"accepts_uploads": state.settings.voice_uploads}
+
+
+@api.post("/audio/voices", openapi_extra=openapi.takes("multipart/form-data", VoiceUpload))
+async def upload_voice(request: Request) -> dict[str, Any]:
+    """Add a voice, or replace an uploaded one. The server needs `--voice-uploads`."""
+    return await uploads.upload_voice(request, _state(request))
+
+
+@api.delete("/audio/voices/{name:path}")
+async def delete_voice(request: Request, name: str) -> dict[str, Any]:
+    """Delete an uploaded voice. The server needs `--voice-uploads`."""
+    return await uploads.delete_voice(request, _state(request), name)
 
 
 @api.get("/models")
@@ -74,17 +112,43 @@ async def metrics(request: Request) -> Response:
     return Response(generate_latest(_state(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+@pages.get("/")
+def page() -> Response:
+    return HTMLResponse((files("cosyexport.serving.web") / "page.html").read_bytes(), headers=PAGE_HEADERS)
+
+
+@pages.get("/openapi.json")
+def description(request: Request) -> dict[str, Any]:
+    return openapi.describe(request.app, needs_key=_state(request).settings.api_key is not None)
+
+
+async def _error_response(connection: HTTPConnection, error: Exception) -> Response:
+    """Also the answer to a socket that is refused before it is open."""
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_GONE)
     if not isinstance(error, HTTPException):
         return ApiError.of(error).response()
-    response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']:.200}.").response()
+    asked = f"{connection.scope.get('method', 'WS')} {connection.scope['path']:.200}"
+    response = ApiError(error.status_code, f"{error.detail.rstrip('.')}: {asked}.").response()
     response.headers.update(error.headers or {})
     return response
 
 
 def make_app(state: State) -> FastAPI:
-    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((ApiError, HTTPException), _error_response))
+    if state.settings.voice_uploads:
+        require_modules("--voice-uploads", "python_multipart")
+    errors = CosyExportError, HTTPException, ClientDisconnect, OSError
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, _error_response))
     app.state.shared = state
-    app.include_router(api)
-    app.include_router(probes)
+    for router in (api, probes, pages):
+        app.include_router(router)
+    if origins := state.settings.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["X-Sample-Rate", "X-Cut-Off", "Retry-After"],
+        )
+    app.add_middleware(RequestLog)
     return app

@@ -1,4 +1,4 @@
-"""The body of `POST /v1/audio/speech`, with OpenAI's fields and vllm-omni's, and errors in OpenAI's shape."""
+"""What clients send, with OpenAI's fields and vllm-omni's, and errors in OpenAI's shape."""
 
 from __future__ import annotations
 
@@ -6,22 +6,26 @@ import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from starlette.responses import JSONResponse
 
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
 from cosyexport.progress import log
-from cosyexport.runtime.acoustic.windows import Chunking
-from cosyexport.speaking.utterance import Delivery
+from cosyexport.runtime.acoustic.sample_rate import MAX_RATE, MIN_RATE
+from cosyexport.serving.voices import VoiceConflictError
 
 MAX_TOKENS = 2048  # for each piece of the text, as in vllm-omni
-MAX_SHORT_TEXT = 2000  # characters of a name, an instruction or a transcript
+MAX_SHORT_TEXT = 2000  # characters of a name or a transcript
+MAX_INSTRUCTION_CHARACTERS = 4096  # OpenAI's limit
+MESSAGE_TYPES = "session.config", "input.text"  # pydantic puts a message's type before its fields
+CLIENT_GONE = 499  # nginx's status for it; only the log and the metrics see it
 SPARE_PUNCTUATION = 10_000
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
+Parsed = TypeVar("Parsed")
 ShortText = Annotated[str, Field(max_length=MAX_SHORT_TEXT)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
@@ -29,17 +33,20 @@ Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 class ApiError(CosyExportError):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
         """A fault's details may name the server's files and hosts, so they go to the log alone."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, VoiceConflictError):
+            return cls(409, str(error), "name")
         if isinstance(error, CosyExportError) and not isinstance(error, SynthesisError):
             return cls(429 if isinstance(error, BusyError) else 400, str(error))
         log.error("A request failed: %s: %s", type(error).__name__, error)
-        return cls(500, "The speech could not be made. Try again; the server's log has the cause.")
+        return cls(500, "The request failed. Try again; the server's log has the cause.")
 
     def fields(self) -> dict[str, Any]:
         kind = ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
@@ -62,30 +69,52 @@ def blaming(param: str) -> Iterator[None]:
         raise ApiError(400, str(error), param) from error
 
 
-class VoiceId(BaseModel):
-    id: ShortText
+def parse_json(model: TypeAdapter[Parsed], body: bytes, max_characters: int) -> Parsed:
+    # Megabytes of tiny values would take many times their size once parsed.
+    if sum(map(body.count, b",[{")) > max_characters + SPARE_PUNCTUATION:
+        raise ApiError(400, "The JSON has too many values. Send one object, with the text in parts.")
+    with validating():
+        return model.validate_json(body)
 
 
-class SpeechRequest(BaseModel):
+@contextmanager
+def validating() -> Iterator[None]:
+    """Turn pydantic's error into one that names the field."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        fields = [str(part)[:100] for part in first["loc"] if part not in MESSAGE_TYPES]
+        said = "This server has no such field, or it is given twice" if first["type"] == "extra_forbidden" else None
+        param = fields[0] if fields else None
+        raise ApiError(400, f"{param or 'The JSON'}: {said or first['msg']:.300}.", param) from None
+
+
+class Strict(BaseModel):
     """A field that is unknown is refused: ignoring it would give other speech than was asked for."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    input: str
+
+class VoiceId(BaseModel):
+    id: ShortText
+
+
+class SpeechOptions(Strict):
+    """How to speak: the fields that a request and a socket's configuration share."""
+
     model: ShortText | None = None
     voice: ShortText | VoiceId | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
-    instructions: ShortText | None = None
-    response_format: Literal["mp3", "wav", "pcm", "flac", "opus"] | None = None
+    instructions: Annotated[str, Field(max_length=MAX_INSTRUCTION_CHARACTERS)] | None = None
+    response_format: Literal["mp3", "wav", "pcm", "flac", "opus", "aac", "mulaw", "alaw"] | None = None
     speed: Annotated[float, Field(ge=0.25, le=4)] | None = None
-    stream_format: Literal["audio", "sse"] | None = None
 
-    stream: bool | None = None
     ref_audio: str | None = None
     ref_text: ShortText | None = None
     seed: int | None = None
     max_new_tokens: Tokens | None = Field(None, validation_alias=AliasChoices("max_new_tokens", "max_tokens"))
     initial_codec_chunk_frames: Tokens | None = None
-    sample_rate: int | None = None
+    sample_rate: Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)] | None = None
     language: ShortText | None = None  # these two follow from the text and the other fields
     task_type: ShortText | None = None
 
@@ -93,46 +122,65 @@ class SpeechRequest(BaseModel):
     temperature: float | None = None
     normalize: bool | None = None
 
-    @classmethod
-    def parse(cls, body: bytes, max_characters: int) -> SpeechRequest:
-        # Megabytes of tiny values would take many times their size once parsed.
-        if sum(map(body.count, b",[{")) > max_characters + SPARE_PUNCTUATION:
-            raise ApiError(400, "The body has too many values. Send one JSON object, with the text in parts.")
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = str(first["loc"][0])[:100] if first["loc"] else None
-            said = "This server has no such field, or it is given twice" if first["type"] == "extra_forbidden" else None
-            raise ApiError(400, f"{param or 'The body'}: {said or first['msg']}.", param) from None
-
-    @property
-    def mode(self) -> str:
-        """`whole`, `audio` or `sse`."""
-        return self.stream_format or ("sse" if self.stream else "whole")
-
-    @property
-    def format(self) -> str:
-        return self.response_format or "mp3"
-
     @property
     def voice_name(self) -> str | None:
         return self.voice.id if isinstance(self.voice, VoiceId) else self.voice
 
-    def delivery(self) -> Delivery:
-        """Another speed stretches whole windows, so such a stream has those for its chunks."""
-        speed = self.speed or 1.0
-        chunking = Chunking(first_chunk=self.initial_codec_chunk_frames or None)
-        return Delivery(
-            seed=self.seed,
-            instruct=self.instructions,
-            speed=speed,
-            temperature=1.0 if self.temperature is None else self.temperature,
-            min_tokens=self.min_tokens,
-            max_tokens=self.max_new_tokens,
-            normalize=self.normalize is not False,
-            chunking=chunking if self.mode != "whole" and speed == 1 else None,
-        )
+
+class SpeechRequest(SpeechOptions):
+    """The text to speak, and how. Unknown fields are refused."""
+
+    input: str
+    stream_format: Literal["audio", "sse"] | None = None
+    stream: bool | None = None
+
+    def mode(self, stream_by_default: bool) -> str:
+        """`whole`, `audio` or `sse`."""
+        if self.stream_format or self.stream:
+            return self.stream_format or "sse"
+        return "audio" if stream_by_default and self.stream is None else "whole"
+
+
+class SessionConfig(SpeechOptions):
+    type: Literal["session.config"]
+    stream_audio: bool | None = None
+    split_granularity: Literal["none", "sentence", "clause", "token"] | None = None
+    text_input_mode: Literal["buffered", "commitment"] | None = None
+    x_vector_only_mode: bool | None = None
+    # vllm-omni's clients may send these for its other models. Values that would change the answer are refused.
+    non_streaming_mode: bool | None = None
+    word_timestamps: Literal[False] | None = None
+    speaker_embedding: None = None
+
+    @property
+    def granularity(self) -> str:
+        if self.text_input_mode == "commitment" and self.split_granularity in (None, "none"):
+            return "sentence"
+        return self.split_granularity or "none"
+
+
+class InputText(BaseModel):
+    type: Literal["input.text"]
+    text: str = ""
+
+
+class Command(BaseModel):
+    type: Literal["input.done", "input.cancel", "session.close"]
+
+
+SocketMessage = SessionConfig | InputText | Command
+SOCKET_MESSAGE: TypeAdapter[SocketMessage] = TypeAdapter(Annotated[SocketMessage, Field(discriminator="type")])
+SPEECH_REQUEST = TypeAdapter(SpeechRequest)
+
+
+class VoiceUpload(Strict):
+    """A recording, with the name that it is to have and what is said in it."""
+
+    name: ShortText
+    audio_sample: bytes
+    ref_text: ShortText | None = None
+    consent: ShortText | None = None
+    speaker_description: ShortText | None = None
 
 
 def inline_audio(url: str) -> bytes:

@@ -14,7 +14,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from cosyexport.errors import CosyExportError
-from cosyexport.progress import step
+from cosyexport.progress import show_progress, step
 from cosyexport.serving.app import make_app
 from cosyexport.serving.placement import flatten, unflatten
 from cosyexport.serving.service import Service, check_service
@@ -30,6 +30,7 @@ class Replica:
     """Ray sends it nothing until the constructor has returned, so it is warm by then."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
+        show_progress(bars=False)
         setup, settings = unflatten(values)
         self._state = State(settings)
         self._state.service = Service(setup, settings)
@@ -51,7 +52,8 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         name="speech",
         num_replicas=replicas or _room(on_gpu),
         ray_actor_options={"num_cpus": 1, "num_gpus": int(on_gpu)},
-        max_ongoing_requests=2 * settings.max_queue,  # so that a full replica answers 429 itself, and still probes
+        # So that a full replica answers 429 itself, and still answers probes. Ray counts an open socket as a request.
+        max_ongoing_requests=2 * settings.max_queue + settings.max_sockets,
         max_queued_requests=settings.max_queue,
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )

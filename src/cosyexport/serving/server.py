@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import logging
 import math
 import signal
 import socket
@@ -18,10 +19,30 @@ from cosyexport.progress import log
 from cosyexport.serving.app import make_app
 from cosyexport.serving.service import Service
 from cosyexport.serving.settings import API_KEY_VARIABLE, Settings
-from cosyexport.serving.state import State
+from cosyexport.serving.state import GOODBYE_S, State
 from cosyexport.speaking.utterance import Setup
 
 KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they are the ones to close it
+UNSENT_BYTES = 32768  # that the kernel takes for a connection. With its megabytes, a slow reader would look stalled
+
+
+class _DrainingServer(uvicorn.Server):
+    """uvicorn alone would cut sockets off at once, and cancel late requests with a traceback and a bare 500."""
+
+    def __init__(self, config: uvicorn.Config, state: State) -> None:
+        super().__init__(config)
+        self._state = state
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in self.servers:
+            listener.close()
+        await self._state.drain()
+        await super().shutdown(sockets)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Answers are left unfinished on purpose, and the request's own line in the log says why."""
+    return not record.getMessage().startswith(("ASGI callable returned without", "Cancel 0 running"))
 
 
 def serve(setup: Setup, settings: Settings, host: str, port: int) -> None:
@@ -32,7 +53,7 @@ def serve(setup: Setup, settings: Settings, host: str, port: int) -> None:
         log.info("Listening on %s.", url)
         state.service = Service(setup, settings)
         afterwards.callback(state.service.close)
-        log.info("Ready on %s, with %d voices.", url, len(state.service.voices))
+        log.info("Ready on %s, with %d voices.", url, len(state.service.voices.names()))
         with suppress(KeyboardInterrupt, SystemExit):
             while thread.is_alive():
                 threading.Event().wait(1)  # an interrupted `join` would mark the thread as ended
@@ -48,11 +69,14 @@ def listening(state: State, host: str, port: int) -> Iterator[tuple[str, threadi
         make_app(state),
         log_level="warning",
         access_log=False,
-        ws="none",
+        ws_max_size=2 * state.settings.max_body_bytes,  # up to here the app refuses a message, and keeps the socket
+        ws_per_message_deflate=False,  # audio hardly shrinks
+        ws_ping_timeout=None,  # a slow reader finds the ping behind its audio; the idle timeout ends dead sockets
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=math.ceil(state.settings.drain_timeout),
+        timeout_graceful_shutdown=math.ceil(GOODBYE_S),
     )
-    server = uvicorn.Server(config)
+    server = _DrainingServer(config, state)
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if state.settings.api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -62,7 +86,7 @@ def listening(state: State, host: str, port: int) -> Iterator[tuple[str, threadi
         try:
             yield f"http://{f'[{address}]' if ':' in address else address}:{port}", thread
         finally:
-            state.draining = server.should_exit = True
+            server.should_exit = True
             thread.join()
             state.threads.shutdown(wait=False)
 
@@ -74,4 +98,6 @@ def _bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise CosyExportError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener

@@ -1,10 +1,12 @@
-"""What the requests of one app share: the service once it is warm, the queue's places, and the metrics."""
+"""What the requests of one app share: the service once it is warm, the queue's places, the shutdown, the metrics."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,14 +17,22 @@ from cosyexport.serving.service import Service
 from cosyexport.serving.settings import Settings
 
 BUCKETS_S = 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 10, 30, 60
+GOODBYE_S = 1.0  # for a client to take the error that ends its request
+DRAIN_POLL_S = 0.05
+
+Result = TypeVar("Result")
 
 
 class State:
+    """Changed on the event loop alone."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.service: Service | None = None
         self.draining = False
-        self.active = 0  # changed on the event loop alone
+        self.active = 0
+        self.sockets: set[Callable[[], None]] = set()  # for each open socket, the call that has it finish and close
+        self._deadlines: set[asyncio.Timeout] = set()
         # A thread for each place, so that no request waits for another's.
         self.threads = ThreadPoolExecutor(settings.max_queue, "cosyexport-request")
         self.metrics = Metrics(self)
@@ -42,6 +52,43 @@ class State:
         finally:
             self.active -= 1
 
+    async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """For the holder of a place. It keeps that until its thread is back, so those who hang up pile up no work."""
+        future = asyncio.get_running_loop().run_in_executor(self.threads, work, *arguments)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            if not self.draining:
+                await asyncio.gather(future, return_exceptions=True)
+            raise
+
+    @asynccontextmanager
+    async def until_drained(self) -> AsyncIterator[None]:
+        """A shutdown waits for this block, and ends it with a 503 if it outlasts the drain timeout."""
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ApiError(503, "The server shut down before the request had finished. Send it again.") from None
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once those in flight have ended or have been ended."""
+        self.draining = True
+        loop = asyncio.get_running_loop()
+        end = loop.time() + self.settings.drain_timeout
+        for deadline in self._deadlines:
+            deadline.reschedule(end)
+        for finish in self.sockets:
+            finish()
+        while (self._deadlines or self.sockets) and loop.time() < end + GOODBYE_S:
+            await asyncio.sleep(DRAIN_POLL_S)
+
 
 class Metrics:
     def __init__(self, state: State) -> None:
@@ -58,6 +105,7 @@ class Metrics:
         for name, meaning, read in (
             ("active_requests", "Requests running or waiting.", lambda: state.active),
             ("max_queue", "The limit of active requests.", lambda: state.settings.max_queue),
+            ("open_sockets", "WebSockets that are open.", lambda: len(state.sockets)),
             ("ready", "1 while requests are taken.", lambda: state.service is not None and not state.draining),
         ):
             Gauge(f"cosyexport_{name}", meaning, registry=registry).set_function(read)

@@ -20,8 +20,9 @@ from cosyexport.runtime.acoustic.windows import Chunking
 from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.placement import unflatten
-from cosyexport.serving.service import Service, as_utf8
+from cosyexport.serving.service import Service
 from cosyexport.serving.triton_repository import INPUTS
+from cosyexport.serving.voices import as_utf8
 from cosyexport.speaking.utterance import Delivery
 
 FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -112,7 +113,7 @@ class TritonPythonModel:
         if wave is None:
             if given.get("reference_text"):
                 raise CosyExportError("reference_text is the transcript of reference_wav. Send both, or neither.")
-            return self._service.named_voice(given.get("voice"))
+            return self._service.voices.get(given.get("voice"))
         if not 0 < (length := given.get("reference_wav_len", len(wave))) <= len(wave):
             raise CosyExportError(f"reference_wav_len is {length}. Give 1 to {len(wave)}, reference_wav's length.")
         return self._service.tts.voice((wave[:length], ENCODER_RATE), given.get("reference_text"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ INPUTS = {  # the type and the length of each; the recipe has the first four
     "min_tokens": ("INT32", 1),
     "max_tokens": ("INT32", 1),
 }
-LEFT_OUT = "talker_api_key", "model_name", "max_body_mb", "client_timeout", "drain_timeout"  # a secret; HTTP's own
+KEPT_SETTINGS = "voices", "default_voice", "max_queue", "max_characters"  # the others are HTTP's own
+LEFT_OUT = {"talker_api_key", *(field.name for field in fields(Settings) if field.name not in KEPT_SETTINGS)}
 
 
 def write_repository(setup: Setup, settings: Settings, root: Path, decoupled: bool, gpus: str) -> Path:

@@ -98,7 +98,10 @@ class Setup:
             names = self.frontend.voice_names
             named = f", or one of its {len(names)} named voices (see `cosyexport info`)" if names else ""
             raise CosyExportError(f"{self.bundle} needs --voice. Give a recording or a saved voice{named}.")
-        voice = self.frontend.voice(source, transcript)
+        return self.with_room(self.frontend.voice(source, transcript))
+
+    def with_room(self, voice: Voice) -> Voice:
+        """Refuse a voice that is too long for the bundle's flow."""
         Planner(self.contents.dims.flow, self.contents.options.limits.max_frames, len(voice.tokens)).check_room()
         return voice
 

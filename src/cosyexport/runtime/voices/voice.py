@@ -49,9 +49,7 @@ class Voice:
         return f"Voice({', '.join(f'{field}={getattr(self, field).shape}' for field in FIELDS)})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        data = safetensors.numpy.save({f: getattr(self, f) for f in FIELDS}, {VERSION_KEY: str(FORMAT_VERSION)})
-        with saving(Path(path)) as draft, disk_errors(Path(path), only_writes=True):
-            draft.write_bytes(data)
+        save_voice(self, Path(path), {})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Voice:
@@ -65,6 +63,14 @@ class Voice:
             ) from error
         except CosyExportError as error:
             raise CosyExportError(f"{path}: {error}") from error
+
+
+def save_voice(voice: Voice, path: Path, metadata: dict[str, str]) -> None:
+    """`metadata` goes into the file's header, where `Voice.load` ignores it."""
+    arrays = {field: getattr(voice, field) for field in FIELDS}
+    data = safetensors.numpy.save(arrays, metadata | {VERSION_KEY: str(FORMAT_VERSION)})
+    with saving(path) as draft, disk_errors(path, only_writes=True):
+        draft.write_bytes(data)
 
 
 def check_voice(voice: Voice, dims: ModelDims) -> None:

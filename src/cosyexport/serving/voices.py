@@ -1,0 +1,252 @@
+"""The voices that clients may name: the bundle's, and those of a folder that may change while the server runs."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from cosyexport.errors import CosyExportError, SynthesisError
+from cosyexport.progress import log
+from cosyexport.runtime.text.file_names import FileNames
+from cosyexport.runtime.voices.folder import VoiceFiles, pair_voice_files
+from cosyexport.runtime.voices.frontend import MAX_NAMES_SHOWN
+from cosyexport.runtime.voices.named import SUFFIX
+from cosyexport.runtime.voices.voice import Voice, save_voice
+from cosyexport.serving.settings import Settings
+from cosyexport.speaking.text_input import read_text_file
+from cosyexport.speaking.utterance import Setup
+
+DEFAULT_VOICE = "default"  # vllm-omni's name for "no choice"
+OPENAI_VOICES = frozenset(
+    {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"}
+)
+UPLOAD_KEY = "cosyexport_upload"  # in the header of a saved voice that a client sent: what it said of it, as JSON
+MAX_NAME_CHARACTERS = 64
+MTIME_STEP_S = 2.0  # on the coarsest file systems, changes this close together leave the same modification time
+
+
+class VoiceConflictError(CosyExportError):
+    """A change would touch a voice that is not the clients' to change, or pass the limit."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """What a voice's files held when they were last read."""
+
+    file_stats: tuple[object, ...]
+    voice: Voice | None  # None: they could not be read
+    upload: dict[str, Any] | None = None
+
+
+class VoiceCatalog:
+    """The folder is the only state, so servers that share it agree. Safe to call from many threads.
+
+    A client's name is looked up among the folder's listed files. It becomes a path only in `add`, which checks it.
+    """
+
+    def __init__(self, setup: Setup, settings: Settings) -> None:
+        """Reads every voice, and refuses a bad one. Later, a bad file only gets a warning."""
+        self.encode: Callable[[str, str | None], Voice] = setup.voice  # from a file and a transcript
+        self._settings = settings
+        self._folder = None if settings.voices is None else Path(settings.voices).absolute()
+        self._bundled = {as_utf8(name): setup.voice(name, None) for name in setup.frontend.voice_names}
+        self._warned: set[Path] = set()
+        self._listed_mtime: int | None = None
+        self._changing = threading.Lock()
+        self._files = self._list_folder()
+        self._folder_error = ""
+        self._loaded = {name: self._load(files) for name, files in self._files.items()}
+        self._check_folder()
+        self._first_default = self._default_at_start()
+
+    def get(self, name: str | None) -> Voice:
+        if name is not None and (voice := self._find(name)):
+            return voice
+        if name is not None and name != DEFAULT_VOICE and name not in OPENAI_VOICES:
+            raise CosyExportError(f"There is no voice {name!r:.100}. Send a reference recording{self._choices()}.")
+        if (default := self.default()) is None or (voice := self._find(default)) is None:
+            raise CosyExportError(
+                "This server has no default voice: --default-voice sets one. "
+                f"Send a reference recording{self._choices()}."
+            )
+        return voice
+
+    def default(self) -> str | None:
+        """A voice that is added does not take the default from the one that had it."""
+        names = self._listed_names()
+        for name in (self._settings.default_voice, DEFAULT_VOICE, self._first_default):
+            if name in names:
+                return name
+        return _only(names)
+
+    def names(self) -> list[str]:
+        """Those that can be used. This reads every file that is new."""
+        self._refresh()
+        unreadable = {name for name in self._files if not (loaded := self._current(name)) or not loaded.voice}
+        return sorted(self._listed_names() - unreadable)
+
+    def uploads(self) -> list[dict[str, Any]]:
+        return [details | {"name": name} for name in self.names() if (details := self._upload_details(name))]
+
+    def add(self, name: str, voice: Voice, details: dict[str, Any]) -> None:
+        """Keep an uploaded voice. It may replace an earlier upload, and nothing else."""
+        assert self._folder is not None
+        check_name(name)
+        with self._changing:
+            self._refresh(strict=True)
+            for taken in self._listed_names():
+                if taken.casefold() == name.casefold() and not (taken == name and self._upload_details(name)):
+                    raise VoiceConflictError(f"The server already has a voice {taken!r}. Choose another name.")
+            if name not in self._files and len(self._files) >= (limit := self._settings.max_voices):
+                raise VoiceConflictError(f"The server has its limit of {limit} voices. Delete one first.")
+            try:
+                save_voice(voice, self._folder / (name + SUFFIX), {UPLOAD_KEY: json.dumps(details)})
+            except CosyExportError as error:  # the server's fault, and the message names its files
+                raise SynthesisError(str(error)) from error
+
+    def remove(self, name: str) -> bool:
+        """Delete an uploaded voice. False if there is no voice of that name."""
+        with self._changing:
+            self._refresh(strict=True)
+            if name not in self._listed_names():
+                return False
+            if not self._upload_details(name):
+                raise VoiceConflictError(f"The voice {name!r} was not uploaded. Only the operator can remove it.")
+            if name == self._settings.default_voice:
+                raise VoiceConflictError(f"The voice {name!r} is the server's --default-voice. Replace it instead.")
+            self._files[name].source.unlink(missing_ok=True)
+            return True
+
+    def _check_folder(self) -> None:
+        if self._folder is None:
+            return
+        if not self._files and not self._settings.voice_uploads:
+            raise CosyExportError(
+                f"--voices {self._folder} holds no voice. Add NAME.wav with NAME.txt, or NAME{SUFFIX}."
+            )
+        if self._settings.voice_uploads and not os.access(self._folder, os.W_OK):
+            raise CosyExportError(f"--voice-uploads cannot write to {self._folder}. Allow that, or choose another.")
+
+    def _default_at_start(self) -> str | None:
+        names = self._listed_names()
+        if (chosen := self._settings.default_voice) is not None and chosen not in names:
+            raise CosyExportError(f"--default-voice {chosen} is not a voice. Add it to --voices{self._choices()}.")
+        return _only([name for name in names if not self._upload_details(name)])
+
+    def _choices(self) -> str:
+        names = sorted(self._listed_names())
+        more = ", ..." if len(names) > MAX_NAMES_SHOWN else ""
+        return f", or name one of: {', '.join(names[:MAX_NAMES_SHOWN])}{more}" if names else ""
+
+    def _listed_names(self) -> set[str]:
+        self._refresh()
+        return {*self._bundled, *self._files}
+
+    def _find(self, name: str) -> Voice | None:
+        self._refresh()
+        if (loaded := self._current(name)) is None:
+            return self._bundled.get(name)
+        if loaded.voice is None:
+            raise CosyExportError(f"The voice {name!r} cannot be read. The server's log has the cause.")
+        return loaded.voice
+
+    def _upload_details(self, name: str) -> dict[str, Any] | None:
+        loaded = self._current(name)
+        return loaded.upload if loaded else None
+
+    def _list_folder(self) -> dict[str, VoiceFiles]:
+        found = {} if self._folder is None else pair_voice_files(self._folder, self._warned)
+        return {as_utf8(name): files for name, files in found.items()}
+
+    def _refresh(self, strict: bool = False) -> None:
+        """List the folder again if it has changed. If that fails, the last list holds, unless `strict`."""
+        if self._folder is None:
+            return
+        try:
+            status = self._folder.stat()
+            if status.st_mtime_ns == self._listed_mtime and not strict:
+                return
+            settled = abs(time.time() - status.st_mtime) > MTIME_STEP_S
+            self._files = files = self._list_folder()
+            self._listed_mtime = status.st_mtime_ns if settled else None
+        except (OSError, CosyExportError) as error:
+            if strict:
+                raise SynthesisError(str(error)) from error
+            if str(error) != self._folder_error:
+                log.warning("Changes to the voices are not picked up: %s", error)
+            self._folder_error = str(error)
+        else:
+            for name in self._loaded.keys() - files.keys():
+                self._loaded.pop(name, None)
+
+    def _current(self, name: str) -> _Loaded | None:
+        """The folder's voice of that name, read again if its files have changed."""
+        if (files := self._files.get(name)) is None:
+            return None
+        loaded = self._loaded.get(name)
+        file_stats = _file_stats(files)
+        if loaded is None or loaded.file_stats != file_stats:
+            try:
+                loaded = self._load(files)
+            except CosyExportError as error:
+                if isinstance(error, SynthesisError):  # such as a lack of memory, which says nothing of the file
+                    raise
+                log.warning("The voice %r is not served: %s", name, error)
+                loaded = _Loaded(file_stats, None)
+            self._loaded[name] = loaded
+        return loaded
+
+    def _load(self, files: VoiceFiles) -> _Loaded:
+        file_stats = _file_stats(files)  # first, so that a write during the reading shows next time
+        upload = _read_upload_details(files.source)
+        try:
+            transcript = read_text_file(files.transcript) if files.transcript and not upload else None
+            return _Loaded(file_stats, self.encode(str(files.source), transcript), upload)
+        except CosyExportError as error:
+            if str(files.source) in str(error):
+                raise
+            raise type(error)(f"{files.source}: {error}") from error
+
+
+def check_name(name: str) -> None:
+    """An uploaded voice's name is also its file's."""
+    if not name.isprintable() or len(name) > MAX_NAME_CHARACTERS or FileNames().claim(name) != name:
+        raise CosyExportError(
+            f"A voice cannot be called {name!r:.100}. Give up to {MAX_NAME_CHARACTERS} characters, with none of "
+            '/ \\ : * ? " < > |, and no dot or space at either end.'
+        )
+
+
+def as_utf8(text: str) -> str:
+    """Where Python takes file names as ASCII, as in Triton, it has escaped all other bytes."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def _only(names: Collection[str]) -> str | None:
+    return next(iter(names)) if len(names) == 1 else None
+
+
+def _file_stats(files: VoiceFiles) -> tuple[object, ...]:
+    try:
+        stats = [path.stat() for path in (files.source, files.transcript) if path]
+    except OSError:
+        return ()
+    return tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
+
+
+def _read_upload_details(path: Path) -> dict[str, Any] | None:
+    if path.suffix != SUFFIX:
+        return None
+    try:
+        with safe_open(path, "numpy") as file:
+            return dict(json.loads((file.metadata() or {})[UPLOAD_KEY]))
+    except (KeyError, OSError, SafetensorError, TypeError, ValueError):  # no upload; reading the voice reports damage
+        return None

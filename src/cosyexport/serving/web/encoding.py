@@ -1,0 +1,151 @@
+"""Chunks of samples into the bytes of an audio file, whole or as they come."""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import soundfile
+
+from cosyexport.runtime.voices.audio import BLOCK_FRAMES, pcm16
+
+MPEG_RATES = 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000
+TELEPHONE_RATE = 8000
+UNKNOWN_SIZE = 0xFFFFFFFF
+# A streamed MP3 has no header with its length, which decoders then work out from the bit rate.
+CONSTANT_RATE = {"bitrate_mode": "CONSTANT", "compression_level": 0.4}
+AAC_BITS_PER_SAMPLE = 3
+
+
+@dataclass(frozen=True)
+class AudioFormat:
+    name: str
+    media_type: str
+    container: str  # these two as libsndfile calls them
+    codec: str
+    rates: tuple[int, ...] = ()  # the only ones that it can hold; empty if any will do
+    default_rate: int | None = None  # None: the model's own
+
+    def encoder(self, rate: int, live: bool) -> Encoder:
+        if self.name == "pcm" or (self.name == "wav" and live):
+            return _PcmEncoder(_endless_wav_header(rate) if self.name == "wav" else b"")
+        return _AacEncoder(rate) if self.name == "aac" else _SoundFileEncoder(self, rate, live)
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        AudioFormat("pcm", "audio/pcm", "RAW", "PCM_16"),
+        AudioFormat("wav", "audio/wav", "WAV", "PCM_16"),
+        AudioFormat("flac", "audio/flac", "FLAC", "PCM_16"),
+        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", MPEG_RATES),
+        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", (8000, 12000, 16000, 24000, 48000)),
+        AudioFormat("aac", "audio/aac", "", "", MPEG_RATES),
+        AudioFormat("mulaw", "audio/PCMU", "RAW", "ULAW", default_rate=TELEPHONE_RATE),
+        AudioFormat("alaw", "audio/PCMA", "RAW", "ALAW", default_rate=TELEPHONE_RATE),
+    )
+}
+
+
+class Encoder(Protocol):
+    """Both calls return the bytes that are ready, which may be none. Joined, they are the file."""
+
+    is_quick: bool  # enough to run on the event loop, for a live chunk
+
+    def write(self, chunk: np.ndarray) -> bytes: ...
+
+    def finish(self) -> bytes: ...
+
+
+class _PcmEncoder:
+    is_quick = True
+
+    def __init__(self, header: bytes) -> None:
+        self._header = header
+
+    def write(self, chunk: np.ndarray) -> bytes:
+        data = self._header + pcm16(chunk)
+        self._header = b""
+        return data
+
+    def finish(self) -> bytes:
+        return b""
+
+
+class _SoundFileEncoder:
+    is_quick = False
+
+    def __init__(self, kind: AudioFormat, rate: int, live: bool) -> None:
+        self._file = _Tail() if live else io.BytesIO()
+        options = CONSTANT_RATE if live and kind.name == "mp3" else {}
+        self._sound = soundfile.SoundFile(self._file, "w", rate, 1, kind.codec, None, kind.container, **options)
+
+    def write(self, chunk: np.ndarray) -> bytes:
+        for start in range(0, len(chunk), BLOCK_FRAMES):
+            self._sound.write(np.frombuffer(pcm16(chunk[start : start + BLOCK_FRAMES]), "<i2"))
+        return self._file.take() if isinstance(self._file, _Tail) else b""
+
+    def finish(self) -> bytes:
+        self._sound.close()
+        return self._file.take() if isinstance(self._file, _Tail) else self._file.getvalue()
+
+
+class _AacEncoder:
+    """libsndfile has no AAC. Each ADTS frame has its own header, so a whole file and a stream are the same."""
+
+    is_quick = False
+
+    def __init__(self, rate: int) -> None:
+        import av
+
+        self._frame_of = av.AudioFrame.from_ndarray
+        self._file = _Tail()
+        self._container = av.open(self._file, "w", "adts", container_options={"flush_packets": "1"})
+        self._stream = self._container.add_stream("aac", rate, layout="mono", bit_rate=AAC_BITS_PER_SAMPLE * rate)
+
+    def write(self, chunk: np.ndarray) -> bytes:
+        frame = self._frame_of(chunk[None], "fltp", "mono")
+        frame.sample_rate = self._stream.rate
+        self._container.mux(self._stream.encode(frame))
+        return self._file.take()
+
+    def finish(self) -> bytes:
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
+        return self._file.take()
+
+
+class _Tail:
+    """A file whose bytes are taken away as they are written. Encoders go back to fill in lengths: that is dropped."""
+
+    def __init__(self) -> None:
+        self._fresh = bytearray()
+        self._position = self._end = 0
+
+    def write(self, data: bytes) -> int:
+        self._fresh += data[self._end - self._position :]
+        self._position += len(data)
+        self._end = max(self._end, self._position)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._end}[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def take(self) -> bytes:
+        taken = bytes(self._fresh)
+        self._fresh.clear()
+        return taken
+
+
+def _endless_wav_header(rate: int) -> bytes:
+    mono_pcm16 = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
+    size = struct.pack("<I", UNKNOWN_SIZE)
+    return b"RIFF" + size + b"WAVEfmt " + mono_pcm16 + b"data" + size

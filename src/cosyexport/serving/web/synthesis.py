@@ -1,0 +1,137 @@
+"""One text on its way from the Synthesizer to a client: an HTTP request, or one sentence on a socket."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+from cosyexport.runtime.acoustic.windows import Chunking
+from cosyexport.runtime.stream import AudioStream
+from cosyexport.runtime.voices.voice import Voice
+from cosyexport.serving.protocol import ApiError, SpeechOptions, blaming, inline_audio
+from cosyexport.serving.service import Service
+from cosyexport.serving.settings import require_modules
+from cosyexport.serving.state import State
+from cosyexport.serving.web.encoding import FORMATS, AudioFormat, Encoder
+from cosyexport.speaking.utterance import Delivery
+
+MAX_WHOLE_SECONDS = 1800  # an answer that is not streamed is held in memory
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """A client's options, checked and ready for any text."""
+
+    voice: Voice
+    delivery: Delivery
+    format: AudioFormat
+    rate: int
+
+    @classmethod
+    def of(cls, options: SpeechOptions, service: Service, default_format: str, live: bool) -> Speaker:
+        """This may encode a recording, so it is not for the event loop."""
+        kind = FORMATS[options.response_format or default_format]
+        rate = options.sample_rate or kind.default_rate or service.tts.sample_rate
+        if kind.rates and rate not in kind.rates:
+            rates = ", ".join(map(str, kind.rates))
+            raise ApiError(400, f"{kind.name} cannot hold {rate} Hz. Use pcm or wav, or one of {rates}.", "sample_rate")
+        if kind.name == "aac":
+            with blaming("response_format"):
+                require_modules("For aac, the server", "av")
+        delivery = Delivery(
+            seed=options.seed,
+            instruct=options.instructions,
+            speed=options.speed or 1.0,
+            temperature=1.0 if options.temperature is None else options.temperature,
+            min_tokens=options.min_tokens,
+            max_tokens=options.max_new_tokens,
+            normalize=options.normalize is not False,
+            chunking=Chunking(first_chunk=options.initial_codec_chunk_frames) if live else None,
+            sample_rate=rate,
+        )
+        return cls(_voice(options, service), delivery, kind, rate)
+
+    @property
+    def live(self) -> bool:
+        return self.delivery.chunking is not None
+
+
+def _voice(options: SpeechOptions, service: Service) -> Voice:
+    if options.ref_audio is not None:
+        with blaming("ref_audio"):
+            return service.voice_of(inline_audio(options.ref_audio), options.ref_text)
+    if options.ref_text:
+        raise ApiError(400, "ref_text is the transcript of ref_audio. Send both, or neither.", "ref_text")
+    with blaming("voice"):
+        return service.voices.get(options.voice_name)
+
+
+class Synthesis:
+    """Call `start` on a thread, then `deliver`, and in any case `stop` and `record`."""
+
+    _speaker: Speaker
+    _encoder: Encoder
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._stream: AudioStream | None = None
+        self._started_at = time.perf_counter()
+        self._first_audio_s: float | None = None
+        self.seconds = 0.0  # of the audio made so far
+        self.stopped = False
+
+    @property
+    def cut_off(self) -> bool:
+        return self._stream is not None and self._stream.cut_off
+
+    def start(self, service: Service, speaker: Speaker, text: str | AsyncIterator[str]) -> None:
+        self._speaker = speaker
+        self._encoder = speaker.format.encoder(speaker.rate, speaker.live)
+        self._stream = speaker.delivery.chunks(service.tts, text, speaker.voice)
+        if self.stopped:
+            self._stream.close()
+
+    def stop(self) -> None:
+        """End the work at once. `deliver` then returns without sending more."""
+        self.stopped = True
+        if self._stream is not None:
+            self._stream.close()
+
+    async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        """Send the parts of a live answer as they are made, or else the whole file as one part. None is empty."""
+        assert self._stream is not None
+        parts = []
+        async for chunk in self._stream:
+            self.seconds += len(chunk) / self._speaker.rate
+            if self._speaker.live:
+                await self._send(send, await self._encoded(self._encoder.write, chunk))
+            elif self.seconds <= MAX_WHOLE_SECONDS:
+                parts.append(await self._encoded(self._encoder.write, chunk))
+            else:
+                raise ApiError(400, f"The speech is over the limit of {MAX_WHOLE_SECONDS} s. Stream it.", "input")
+        if not self.stopped:
+            await self._send(send, b"".join([*parts, await self._encoded(self._encoder.finish)]))
+
+    def record(self, status: int, mode: str) -> str:
+        """Count it in the metrics. Returns what the log is to say of it."""
+        metrics = self._state.metrics
+        metrics.requests.labels(status).inc()
+        metrics.audio.inc(self.seconds)
+        if status == 200:
+            metrics.cut_off.inc(self.cut_off)
+            metrics.duration.labels(mode).observe(time.perf_counter() - self._started_at)
+        if self._first_audio_s is None:
+            return ""
+        metrics.first_audio.labels(mode).observe(self._first_audio_s)
+        audio = f"{self.seconds:.2f} s of {self._speaker.format.name}"
+        return f"{audio}, first audio after {self._first_audio_s:.3f} s{', cut off' if self.cut_off else ''}"
+
+    async def _encoded(self, encode: Callable[..., bytes], *chunk: object) -> bytes:
+        return encode(*chunk) if self._encoder.is_quick else await self._state.in_thread(encode, *chunk)
+
+    async def _send(self, send: Callable[[bytes], Awaitable[None]], part: bytes) -> None:
+        if part and not self.stopped:
+            if self._first_audio_s is None:
+                self._first_audio_s = time.perf_counter() - self._started_at
+            await send(part)
