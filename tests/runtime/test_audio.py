@@ -41,7 +41,12 @@ def test_stereo_files_are_read_by_their_content(tmp_path, container, codec, rate
     path.write_bytes(encoded(tone(rate=rate)[:, None] * [1.0, 0.2], rate, container, codec))
     wave, found = read_audio(path)
     assert (found, wave.dtype) == (rate, torch.float32)
-    np.testing.assert_allclose(wave, soundfile.read(io.BytesIO(path.read_bytes()))[0].mean(1), atol=1e-6)
+    expected = soundfile.read(io.BytesIO(path.read_bytes()))[0].mean(1)
+    if container in ("WAV", "FLAC"):
+        np.testing.assert_allclose(wave, expected, atol=1e-6)
+    else:  # two decoders of a lossy format differ in rounding, and in what they make of the last frame
+        assert 0 <= len(wave) - len(expected) < 1024
+        np.testing.assert_allclose(wave[: len(expected) - 1024], expected[:-1024], atol=1e-5)
     assert torch.equal(wave, read_audio(path.read_bytes())[0])
 
 
@@ -78,7 +83,7 @@ def test_files_that_were_written_to_a_pipe_have_no_length_in_their_header():
         (encoded(tone(0.01)), "too short"),
         (encoded(np.append(tone(), np.nan), codec="FLOAT"), "NaN"),
         (encoded(tone() * 32768, codec="FLOAT"), "Scale them"),
-        (encoded(tone(45, 8000), 8000, "FLAC")[:2000], r"45\.00 s, over the limit of 30 s"),
+        (encoded(tone(45, 8000), 8000, "FLAC"), "over the limit of 30 s"),
         (encoded(tone())[:20], "cannot be decoded"),
         (encoded(tone(), 1), "sample rate"),
         (b"<html>Not found</html>", "cannot be decoded"),

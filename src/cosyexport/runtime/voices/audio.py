@@ -15,6 +15,7 @@ import torch
 
 from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors, saving
+from cosyexport.runtime.voices.decoding import as_floats, decoded_blocks
 
 AudioSource = str | os.PathLike[str] | bytes | tuple[Any, int]
 
@@ -24,8 +25,6 @@ MIN_RATE, MAX_RATE = 4000, 384000  # Hz
 SILENT_SWING = 1e-4  # peak to peak: three steps of 16-bit audio
 MAX_PEAK = 16.0  # louder floats are integers that nobody scaled
 BLOCK_FRAMES = 32768
-UNKNOWN_FRAMES = 2**62  # libsndfile reports more for a file that was written to a pipe
-RECORDING_SUFFIXES = ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm", ".aif", ".aiff"
 FORMATS = {
     ".wav": ("WAV", "PCM_16"),
     ".flac": ("FLAC", "PCM_16"),
@@ -69,8 +68,7 @@ def _from_samples(samples: Any, rate: Any) -> tuple[np.ndarray, int]:
     if wave.dtype.kind not in "fiu" or wave.ndim not in (1, 2):
         raise CosyExportError("is not an array of samples. Pass (samples, rate), with at most one axis of channels.")
     if wave.dtype.kind != "f" and wave.itemsize <= 4:
-        half_range = 2.0 ** (8 * wave.itemsize - 1)
-        wave = wave / half_range - (wave.dtype.kind == "u")
+        wave = as_floats(wave)
     if wave.ndim == 2 and wave.size:
         wave = wave.mean(axis=int(np.argmin(wave.shape)))
     return wave.astype(np.float32).ravel(), _check_rate(rate)
@@ -83,7 +81,11 @@ def _open(source: object) -> IO[bytes]:
         raise CosyExportError(f"is a {type(source).__name__}. Pass a path, a file's bytes or (samples, rate).")
     try:
         path = Path(source)
-        return io.BytesIO(path.read_bytes()) if path.is_fifo() else path.open("rb")
+        if path.is_fifo():
+            return io.BytesIO(path.read_bytes())
+        file = path.open("rb", buffering=0)
+        file.name = ""  # the content tells the format, not the suffix
+        return file
     except (OSError, ValueError) as error:
         raise CosyExportError(f"cannot be read ({getattr(error, 'strerror', error)}). Check the path.") from error
 
@@ -93,26 +95,15 @@ def _decode(file: IO[bytes], max_seconds: float | None) -> tuple[np.ndarray, int
         if not file.read(1):
             raise CosyExportError("is empty. Use a recording of speech.")
         file.seek(0)
-        try:
-            with _ForwardReader(_Stream(file)) as sound:
-                return _read_mono(sound, max_seconds), sound.samplerate
-        except soundfile.LibsndfileError as error:
-            raise CosyExportError(
-                f"cannot be decoded ({error.error_string.rstrip('.')}). Use a whole WAV, FLAC, MP3 or Ogg file; "
-                "`ffmpeg -i FILE voice.wav` converts other kinds."
-            ) from error
-
-
-def _read_mono(sound: soundfile.SoundFile, max_seconds: float | None) -> np.ndarray:
-    rate = _check_rate(sound.samplerate)
-    if sound.frames < UNKNOWN_FRAMES:
-        _check_length(sound.frames / rate, max_seconds)
-    blocks, frames = [np.zeros(0, np.float32)], 0
-    while len(block := sound.read(BLOCK_FRAMES, dtype="float32", always_2d=True)):
-        blocks.append(block.mean(axis=1))
-        frames += len(block)
-        _check_length(frames / rate, max_seconds)
-    return np.concatenate(blocks)
+        blocks = [np.zeros(0, np.float32)]
+        samples = 0
+        rate = MIN_RATE
+        with closing(decoded_blocks(file)) as decoded:
+            for block, rate in decoded:
+                blocks.append(block)
+                samples += len(block)
+                _check_length(samples / _check_rate(rate), max_seconds)
+        return np.concatenate(blocks), rate
 
 
 def _check_rate(rate: Any) -> int:
@@ -125,9 +116,7 @@ def _check_rate(rate: Any) -> int:
 
 def _check_length(seconds: float, max_seconds: float | None) -> None:
     if max_seconds is not None and seconds > max_seconds:
-        raise CosyExportError(
-            f"lasts {seconds:.2f} s, over the limit of {max_seconds:g} s. Cut it shorter, and its transcript to match."
-        )
+        raise CosyExportError(f"lasts over the limit of {max_seconds:g} s. Cut it shorter, and its transcript to match.")
 
 
 def _check_sound(wave: np.ndarray, rate: int) -> None:
@@ -179,18 +168,8 @@ def _format_of(path: Path) -> tuple[str, str]:
     return FORMATS[suffix]
 
 
-class _ForwardReader(soundfile.SoundFile):
-    """soundfile seeks after each block if it may, and a seek garbles the next frames of an MP3."""
-
-    def seekable(self) -> bool:
-        return False
-
-
 class _Stream:
-    """A file for libsndfile. Its callbacks cannot raise and some encoders ignore failures, so errors wait for `check`.
-
-    It has no name either: the content tells the format, not the suffix.
-    """
+    """A file for libsndfile, whose callbacks cannot raise and whose encoders may ignore failures. See `check`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
-from cosyexport.runtime.voices.audio import RECORDING_SUFFIXES
+from cosyexport.runtime.voices.decoding import RECORDING_SUFFIXES
 from cosyexport.runtime.voices.named import SUFFIX
 
 

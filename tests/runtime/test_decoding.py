@@ -1,0 +1,165 @@
+"""Recordings as recorders, browsers and shells leave them. PyAV's encoders make them, as `ffmpeg` would."""
+
+import io
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from cosyexport.artifacts.utterances import RECORDING
+from cosyexport.errors import CosyExportError
+from cosyexport.runtime.voices.audio import read_audio
+from cosyexport.runtime.voices.folder import pair_voice_files
+
+SPEECH, RATE = soundfile.read(RECORDING, dtype="float32")
+SECONDS = len(SPEECH) / RATE
+
+
+class Pipe(io.BytesIO):
+    """An encoder cannot go back to write the length into the header."""
+
+    def seekable(self):
+        return False
+
+
+def encoded(container, codec, wave=SPEECH, rate=RATE, piped=False, **options):
+    file = Pipe() if piped else io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, rate, options, layout="mono")
+        frame = av.AudioFrame.from_ndarray(wave[None], "flt", "mono")
+        frame.sample_rate = RATE
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def written(container, codec=None, wave=SPEECH, rate=RATE):
+    soundfile.write(file := io.BytesIO(), wave, rate, codec, format=container)
+    return file.getvalue()
+
+
+def seconds(data):
+    wave, rate = read_audio(data)
+    return len(wave) / rate
+
+
+@pytest.mark.parametrize("channels", [1, 2, 6])
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        *(("WAV", codec) for codec in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW")),
+        *(("FLAC", codec) for codec in ("PCM_S8", "PCM_16", "PCM_24")),
+        *((container, "PCM_16") for container in ("WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST")),
+    ],
+)
+def test_lossless_files_give_the_samples_that_libsndfile_gives(container, codec, channels):
+    data = written(container, codec, np.random.default_rng(0).uniform(-1, 1, (5001, channels)))
+    expected = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].mean(axis=1)
+    assert np.array_equal(read_audio(data)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rate", "piped"),
+    [("ipod", "aac", RATE, False), ("webm", "libopus", 48000, True), ("adts", "aac", RATE, True)],
+)
+def test_what_phones_and_browsers_record_is_read(container, codec, rate, piped):
+    wave, found = read_audio(encoded(container, codec, rate=rate, piped=piped))
+    assert found == rate and len(wave) / rate == pytest.approx(SECONDS, abs=0.1)
+    assert float(wave.std()) == pytest.approx(SPEECH.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("silence_first", [False, True], ids=["loud start", "quiet start"])
+def test_an_mp3_of_variable_rate_with_no_length_is_read_to_its_end(silence_first):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, RATE).astype(np.float32)
+    parts = [noise, SPEECH, np.zeros(8 * RATE, np.float32)]
+    wave = np.concatenate(parts[::-1] if silence_first else parts)
+    data = encoded("mp3", "libmp3lame", wave, piped=True, flags="+qscale", global_quality="472")
+    assert seconds(data) == pytest.approx(len(wave) / RATE, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda: [encoded("mp3", "libmp3lame")] * 2,
+        lambda: [encoded("mp3", "libmp3lame"), encoded("mp3", "libmp3lame", rate=44100)],
+        lambda: [written("MP3"), written("MP3", wave=np.stack([SPEECH, SPEECH], 1))],
+        lambda: [written("OGG", "VORBIS"), written("OGG", "VORBIS")],
+        lambda: [written("OGG", "VORBIS")] * 2,
+        lambda: [written("OGG", "VORBIS"), written("OGG", "VORBIS", SPEECH.repeat(2), 2 * RATE)],
+        lambda: [written("OGG", "VORBIS"), written("OGG", "VORBIS", np.stack([SPEECH, SPEECH], 1))],
+        lambda: [written("OGG", "VORBIS"), encoded("ogg", "libopus", rate=48000)],
+        lambda: [encoded("ogg", "libopus", rate=48000), encoded("ogg", "libopus", rate=48000)],
+        lambda: [written("FLAC")] * 2,
+        lambda: [written("WAV")] * 2,
+    ],
+    ids=["mp3", "mp3 rates", "mp3 channels", "ogg", "ogg twice", "ogg rates", "ogg channels", "ogg codecs", "opus", "flac", "wav"],
+)
+def test_joined_files_are_read_whole(parts):
+    assert seconds(b"".join(parts())) == pytest.approx(2 * SECONDS, abs=0.2)
+
+
+@pytest.mark.parametrize("stated", [0, 4096])
+def test_a_wav_is_read_past_the_length_in_its_header(stated):
+    data = bytearray(written("WAV"))
+    data[4:8] = (36 + stated).to_bytes(4, "little")
+    data[40:44] = stated.to_bytes(4, "little")
+    assert np.array_equal(read_audio(bytes(data))[0], read_audio(written("WAV"))[0])
+
+
+def test_a_tag_after_a_wav_is_not_taken_for_sound():
+    assert seconds(written("WAV") + b"ID3\3\0\0\0\0\x7f\x7f" + bytes(16383)) == SECONDS
+
+
+def test_a_damaged_file_is_refused_and_not_shortened():
+    data = written("FLAC")
+    with pytest.raises(CosyExportError, match="damaged"):
+        read_audio(data[: len(data) // 2])
+
+
+def test_a_small_file_of_many_hours_is_refused_at_once():
+    data = written("FLAC", wave=np.zeros(8000 * 600, np.int16), rate=8000) * 60
+    start = time.process_time()
+    with pytest.raises(CosyExportError, match="over the limit of 30 s"):
+        read_audio(data)
+    assert len(data) < 2**21 and time.process_time() - start < 1
+
+
+def test_a_playlist_opens_no_file_and_no_address(tmp_path, monkeypatch):
+    asked = []
+
+    class Recording(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.mp3").write_bytes(written("MP3"))
+    with HTTPServer(("127.0.0.1", 0), Recording) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for target in ("other.mp3", f"http://127.0.0.1:{server.server_port}/other.mp3"):
+            for name, text in {
+                "list.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:3,\n{target}\n#EXT-X-ENDLIST\n",
+                "list.ffconcat": f"ffconcat version 1.0\nfile '{target}'\n",
+            }.items():
+                (tmp_path / name).write_text(text)
+                for source in (name, text.encode()):
+                    with pytest.raises(CosyExportError, match="not a recording"):
+                        read_audio(source)
+        server.shutdown()
+    assert not asked
+
+
+def test_recordings_are_paired_with_transcripts_and_every_other_file_is_named(tmp_path, caplog):
+    pairs = {"a.wav": "a.txt", "B.WAV": "B.TXT", "c.wav": "c.wav.txt", "d.wav": "D.txt", "v1.2.m4a": "v1.2.txt"}
+    pairs |= {"e.webm": None, "f.wav": "f.txt", "F.safetensors": None}
+    unused = ["a.wav.txt", "lost.txt", "notes.docx"]
+    for name in [*pairs, *filter(None, pairs.values()), *unused, ".DS_Store"]:
+        (tmp_path / name).touch()
+    warned = set()
+    for _ in range(2):
+        voices = pair_voice_files(tmp_path, warned).values()
+        assert {files.source.name: files.transcript and files.transcript.name for files in voices} == pairs
+    assert [message.partition(" is not used")[0] for message in caplog.messages] == [str(tmp_path / n) for n in unused]
