@@ -95,7 +95,11 @@ def test_an_mp3_of_variable_rate_with_no_length_is_read_to_its_end(silence_first
         lambda: [written("FLAC")] * 2,
         lambda: [written("WAV")] * 2,
     ],
-    ids=["mp3", "mp3 rates", "mp3 channels", "ogg", "ogg twice", "ogg rates", "ogg channels", "ogg codecs", "opus", "flac", "wav"],
+    ids=[
+        *("mp3", "mp3 rates", "mp3 channels"),
+        *("ogg", "ogg twice", "ogg rates", "ogg channels", "ogg codecs", "opus"),
+        *("flac", "wav"),
+    ],
 )
 def test_joined_files_are_read_whole(parts):
     assert seconds(b"".join(parts())) == pytest.approx(2 * SECONDS, abs=0.2)

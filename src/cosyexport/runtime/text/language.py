@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import threading
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any, Literal
 
@@ -14,18 +16,38 @@ LATIN_LANGUAGES = ("en", "de", "fr", "es", "it")
 JAPANESE_SHARE = 0.1  # of kana and Japanese-only kanji; Chinese borrows the odd の
 SAMPLE_CHARACTERS = 2000
 
+# How likely each language is beside English before any text is seen. A few words tell little, so this matters.
+PRIORS = dict.fromkeys("nl pt pl sv da no fi cs sk hr ro hu tr id vi tl sw ca".split(), 1 / 8)  # noqa: SIM905
+PRIORS |= dict.fromkeys(LATIN_LANGUAGES[1:], 1 / 3)
+SURE_OF_ENGLISH = 8.0  # odds against the likeliest other language
+SURE_OF_ANOTHER = 1 / 30
+SURE_OF_CHINESE = 10  # so many characters without kana are not Japanese
+
+# The stretches around a number that are tried in turn until one tells its language: (before, after), in characters.
+WITHIN_SENTENCE = (120, 12), (120, 60)
+LOOK_BACK = 400
+LOOK_AHEAD = 200
+
 _TAG = re.compile(TAG)
 _HAN = re.compile(f"[{HAN}]")
 _KANA = re.compile(f"[{KANA}]")
 _LATIN_WORD = re.compile("[A-Za-zÀ-ÖØ-öø-ɏ]+")
 _OTHER_WORD = re.compile(f"[^\\W\\d_²³¹¼½¾A-Za-zÀ-ɏａ-ｚＡ-Ｚµμー々〇{HAN}{KANA}]+")
+_SENTENCE_BREAK = re.compile(r"[。！？]|\n\n|[.!?](?=\s)")
+_one_at_a_time = threading.Lock()  # py3langid does not promise to be thread-safe
+
+
+class UndecidedError(Exception):
+    """Only text that has not arrived yet can tell."""
 
 
 def script_of(text: str) -> Script | None:
     """The writing that `text` is mainly in, or None without letters. Latin words are at home in every other."""
     text = _TAG.sub(" ", text)
-    han, kana = _HAN.findall(text), len(_KANA.findall(text))
-    latin, other = len(_LATIN_WORD.findall(text)), len(_OTHER_WORD.findall(text))
+    han = _HAN.findall(text)
+    kana = len(_KANA.findall(text))
+    latin = len(_LATIN_WORD.findall(text))
+    other = len(_OTHER_WORD.findall(text))
     ideographic = len(han) + kana
     if ideographic and 2 * ideographic >= latin and ideographic > 2 * other:
         japanese = kana + sum(map(_is_japanese_only, han))
@@ -42,10 +64,68 @@ def _is_japanese_only(character: str) -> bool:
     return bool(japan) and not mainland and not taiwan
 
 
+def language_at(text: str, at: int, can_identify: Callable[[], bool], final: bool = True) -> str | None:
+    """The language around `at` if it is "en" or "zh", and otherwise None. Also None unless `can_identify()`.
+
+    The nearest text that is sure decides, so arriving text seldom waits. Unless it is `final`, it may raise
+    `UndecidedError`.
+    """
+    language = "zh" if _HAN.search(text, max(at - 1, 0), at) else None
+    for sample in _samples(text, at, final):
+        script = script_of(sample)
+        if script in ("japanese", "other") or not can_identify():
+            return None
+        if script == "chinese" or language == "zh":  # English further off does not undo Chinese nearby
+            language, is_sure = _chinese(sample)
+        else:
+            language, is_sure = _english(sample if script else "")
+        if is_sure:
+            break
+    return language
+
+
+def _samples(text: str, at: int, final: bool) -> Iterator[str]:
+    """The sentence, then the text before it as well, then the text after it too."""
+
+    def up_to(start: int, end: int) -> str:
+        if end >= len(text) and not final:
+            raise UndecidedError
+        return text[max(start, 0) : end]
+
+    for before, after in WITHIN_SENTENCE:
+        earliest = max(at - before, 0)
+        start = max((match.end() for match in _SENTENCE_BREAK.finditer(text, earliest, at)), default=earliest)
+        following = _SENTENCE_BREAK.search(text, at, at + after)
+        sample = text[start : following.end()] if following else up_to(start, at + after)
+        yield sample
+    yield text[max(at - LOOK_BACK, 0) : start] + sample
+    yield up_to(at - LOOK_BACK, at + LOOK_AHEAD)
+
+
+def _chinese(sample: str) -> tuple[str, bool]:
+    han = _HAN.findall(sample)
+    return "zh", len(han) >= SURE_OF_CHINESE or not all(character.encode("shift_jis", "ignore") for character in han)
+
+
+def _english(sample: str) -> tuple[str | None, bool]:
+    """Digits alone count as English."""
+    if not sample:
+        return "en", False
+    found = _probabilities(sample)
+    odds = found["en"] / max(prior * found[language] + 1e-30 for language, prior in PRIORS.items())
+    return "en" if odds >= 1 else None, not SURE_OF_ANOTHER < odds < SURE_OF_ENGLISH
+
+
 def likeliest_language(latin_text: str) -> tuple[str, float]:
-    """One of `LATIN_LANGUAGES`, and its probability. Needs py3langid."""
-    language, probability = _identifier().classify(_TAG.sub(" ", latin_text[:SAMPLE_CHARACTERS]))
-    return language, float(probability)
+    """One of `LATIN_LANGUAGES`, and its probability among them. Needs py3langid."""
+    found = _probabilities(latin_text[:SAMPLE_CHARACTERS])
+    language = max(LATIN_LANGUAGES, key=found.__getitem__)
+    return language, found[language] / (sum(found[other] for other in LATIN_LANGUAGES) or 1)
+
+
+def _probabilities(latin_text: str) -> dict[str, float]:
+    with _one_at_a_time:
+        return dict(_identifier().rank(_TAG.sub(" ", latin_text)))
 
 
 @cache
@@ -53,5 +133,5 @@ def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
     identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
-    identifier.set_languages(LATIN_LANGUAGES)
+    identifier.set_languages(["en", *PRIORS])
     return identifier

@@ -1,138 +1,137 @@
-"""Written text to spoken text: numbers and dates read out, Chinese tidied, the last sentence closed."""
+"""Written text to spoken text, whether it comes whole or bit by bit. Both ways give the same words."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import re
-import threading
 import unicodedata
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from cosyexport.errors import install_advice
-from cosyexport.progress import log
-from cosyexport.runtime.text.language import Script, likeliest_language, script_of
-from cosyexport.runtime.text.sentences import CLOSERS, END_MARKS, TAG, split_sentences
+from cosyexport.runtime.text.flush import FLUSH, Flush
+from cosyexport.runtime.text.language import LOOK_BACK
+from cosyexport.runtime.text.rewriting.markdown import BLOCK_BREAK, ArrivingMarkdown, plain_text
+from cosyexport.runtime.text.rewriting.numbers import number_edits, settled_length
+from cosyexport.runtime.text.rewriting.punctuation import OPEN_MARKS, punctuation_edits
+from cosyexport.runtime.text.sentences import sentence_ends
 
-SURE_OF_A_SENTENCE = 0.8  # below this probability, the language of the whole text decides
-SURE_OF_A_TEXT = 0.5  # below this, as for "Room 101", plain Latin letters count as English
+# Unsettled text is looked at again for every piece. Beyond this length it must first grow by a share of itself, so that
+# time stays linear in a paragraph that never ends.
+EAGER_CHARACTERS = 1000
+GROWTH = 0.1
+CONTEXT_CHARACTERS = LOOK_BACK + 100  # all that has a say in how a stretch is spoken lies this near to it
 
-_DIGIT = re.compile(r"\d")
-_WORD_WITH_DIGIT = re.compile(r"(?<!\S)\S*?\d\S*")
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
-# wetext would read the digit in a tag, escapes quotes and backslashes, and fails on control characters.
-_KEPT_FROM_WETEXT = re.compile(rf'({TAG}|["\\\x00-\x08\x0e-\x1f])')
-_SHORT_RUN = re.compile(r".{1,400}\Z|.{1,400}(?:[,;]\s|[，；、])|.{1,400}\s|.{1,400}", re.DOTALL)
-# A terminal's colour codes, and characters that show nothing.
-_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u00ad\u200b\u2060\ufeff]")
-_CHINESE_CLEAN_UP = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"\s+", " "),
-        (r"(?<![!-~]) | (?![!-~])", ""),  # a space stays only between ASCII characters
-        ("²", "平方"),
-        ("³", "立方"),
-        (r"(?<![0-9A-Za-z])\.|\.(?![0-9A-Za-z])", "。"),
-        (" - ", "，"),
-        ("[（）【】`]", ""),
-        ("——", " "),
-    )
-]
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,32}m")
+_UNFINISHED = re.compile(r"(?:\r|\x1b(?:\[[0-9;]{0,32})?)\Z")
+_LINE_ENDS = {**dict.fromkeys("\n\r\v\x85\u2028", "\n"), **dict.fromkeys("\f\u2029", BLOCK_BREAK)}
 
-_one_at_a_time = threading.Lock()  # neither library promises to be thread-safe
+
+class Aligned(NamedTuple):
+    written: str
+    spoken: str
+
+
+def written_text(text: str) -> str:
+    """What a reader sees: no markup, and nothing invisible."""
+    return plain_text(_visible(text))
 
 
 def normalize_sentences(text: str) -> Iterator[str]:
-    """The sentences of `text` as they are to be spoken. Reading out is slow, so it keeps only one sentence ahead."""
-    whole = _Passage(_INVISIBLE.sub("", text).replace("\u00a0", " ").strip())
-    sentences = filter(None, (_normalize(sentence, whole) for sentence in split_sentences(whole.text)))
-    if last := next(sentences, ""):
-        for following in sentences:
-            yield last
-            last = following
-        yield _closed(last, whole.script_for(last))
+    """The sentences of `text` as they are to be spoken. Each is read out only when it is asked for."""
+    return ("".join(part.spoken for part in sentence) for sentence in aligned_sentences(text))
 
 
-class _Passage:
-    """A whole text. It settles the language of sentences that are too short to tell."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.script = script_of(text)
-
-    def script_for(self, sentence: str) -> Script | None:
-        script = script_of(sentence) or self.script
-        could_be_kanji = script == "chinese" and self.script == "japanese"
-        return "japanese" if could_be_kanji else script
-
-    def language_for(self, sentence: str) -> str | None:
-        """The language's code for wetext, or None if it is left alone."""
-        script = self.script_for(sentence)
-        if script in ("latin", None):
-            language, probability = likeliest_language(sentence)
-            if probability < SURE_OF_A_SENTENCE:
-                return self._language
-            return "en" if language == "en" else None
-        return "zh" if script == "chinese" else None
-
-    @cached_property
-    def _language(self) -> str | None:
-        if self.script not in ("latin", None):
-            return "zh" if self.script == "chinese" else None
-        language, probability = likeliest_language(self.text)
-        has_accents = any(letter.isalpha() and not letter.isascii() for letter in self.text)
-        return "en" if language == "en" or (probability < SURE_OF_A_TEXT and not has_accents) else None
+def aligned_sentences(text: str) -> Iterator[list[Aligned]]:
+    """Each sentence in short stretches, as written and as spoken."""
+    written = written_text(text)
+    start = 0
+    for end in [*sentence_ends(written), len(written)]:
+        end += len(BLOCK_BREAK) * written.startswith(BLOCK_BREAK, end)
+        if end > start:
+            yield (sentence := _spoken(written, start, end))
+            start += sum(len(part.written) for part in sentence)
 
 
-def _normalize(sentence: str, whole: _Passage) -> str:
-    script = whole.script_for(sentence)
-    parts = _KEPT_FROM_WETEXT.split(sentence)  # text at even indices
-    if script not in ("japanese", "other") and any(map(_DIGIT.search, parts[::2])):
-        with _one_at_a_time:
-            language = whole.language_for(sentence) if _wetext() else None
-        if language:
-            parts[::2] = ["".join(_read_out(run, language) for run in _SHORT_RUN.findall(part)) for part in parts[::2]]
-    return _tidy_chinese("".join(parts)) if script == "chinese" else "".join(parts)
+def _spoken(text: str, start: int, end: int, final: bool = True) -> list[Aligned]:
+    """`text[start:end]`, and the rest of any span that begins in it. The end of a `final` text closes its sentence."""
+    limit = end + (final and end == len(text))
+    offset = max(start - CONTEXT_CHARACTERS, 0)
+    text = text[offset : end + CONTEXT_CHARACTERS]
+    start -= offset
+    marks = itertools.takewhile(lambda edit: edit.start < limit - offset, punctuation_edits(text, start))
+    parts = []
+    for edit in heapq.merge(number_edits(text, start, end - offset), marks):
+        if edit.start >= start:  # a mark within a number's span is part of it
+            parts += [_unchanged(text[start : edit.start]), Aligned(text[edit.start : edit.end], edit.spoken)]
+            start = edit.end
+    return [*parts, _unchanged(text[start : end - offset])]
 
 
-def _read_out(run: str, language: str) -> str:
-    if not _DIGIT.search(run):
-        return run
-    written = _DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0])), " ".join(run.split()))
-    # wetext gives up on all of a run for one "#4" or "@5" in it. Then each word gets its turn, and then each number.
-    spoken = _try_wetext(written, language)
-    for part in (_WORD_WITH_DIGIT, _NUMBER):
-        spoken = part.sub(lambda match: _try_wetext(match[0], language), spoken)
-    return run.replace(run.strip(), spoken, 1)
+def _unchanged(text: str) -> Aligned:
+    return Aligned(text, text)
 
 
-def _try_wetext(written: str, language: str) -> str:
-    with suppress(AssertionError, IndexError, KeyError, RuntimeError, ValueError), _one_at_a_time:
-        return _wetext().normalize(written, lang=language) or written
-    return written
+def normalize_arriving(pieces: Iterable[str | Flush]) -> Iterator[str | Flush]:
+    """The spoken text, each part as soon as no later piece can change it. `FLUSH` ends a sentence, and is passed on."""
+    arriving = _Arriving()
+    for piece in pieces:
+        if piece is FLUSH:
+            yield arriving.finish()
+            yield FLUSH
+        else:
+            yield arriving.feed(piece)
+    yield arriving.finish()
 
 
-@cache
-def _wetext() -> Any:
-    """None, after one warning, without the extra."""
-    try:
-        import py3langid  # noqa: F401
-        from wetext import Normalizer
-    except ImportError as error:
-        log.warning("Numbers and dates are left as written (%s). %s", error, install_advice("normalize"))
-        return None
-    return Normalizer()
+class _Arriving:
+    def __init__(self) -> None:
+        self._unread = ""
+        self._markdown = ArrivingMarkdown()
+        self._written = ""  # what is not yet spoken, after enough of the rest to tell its language
+        self._done = 0
+
+    def feed(self, piece: str) -> str:
+        self._unread += piece
+        unsettled = max(len(self._markdown.waiting), len(self._written) - self._done)
+        if len(self._unread) <= GROWTH * (unsettled - EAGER_CHARACTERS):
+            return ""
+        unfinished = _UNFINISHED.search(self._unread)
+        cut = unfinished.start() if unfinished else len(self._unread)
+        self._written += self._markdown.feed(_visible(self._unread[:cut]), final=False)
+        self._unread = self._unread[cut:]
+        known = self._written + " " * self._markdown.after_word
+        settled = known[: settled_length(known, self._done)]
+        settled = settled.rstrip() if settled.endswith(". ") else settled.rstrip(OPEN_MARKS)
+        return self._speak(len(settled), final=False) if len(settled) > self._done else ""
+
+    def finish(self) -> str:
+        self._written += self._markdown.feed(_visible(self._unread), final=True)
+        self._unread = ""
+        self._markdown = ArrivingMarkdown()
+        if self._written.endswith(BLOCK_BREAK) or not self._written:
+            return ""
+        spoken = self._speak(len(self._written), final=True)
+        self._written += BLOCK_BREAK
+        self._done = len(self._written)
+        return spoken
+
+    def _speak(self, end: int, final: bool) -> str:
+        parts = _spoken(self._written, self._done, end, final)
+        end = self._done + sum(len(part.written) for part in parts)
+        self._done = min(end, CONTEXT_CHARACTERS)
+        self._written = self._written[end - self._done :]
+        return re.sub(r"\s+", " ", "".join(part.spoken for part in parts))
 
 
-def _tidy_chinese(sentence: str) -> str:
-    for pattern, replacement in _CHINESE_CLEAN_UP:
-        sentence = pattern.sub(replacement, sentence)
-    return sentence
+def _visible(text: str) -> str:
+    text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n")
+    return text.translate({ord(character): _visible_form(character) for character in set(text)})
 
 
-def _closed(sentence: str, script: Script | None) -> str:
-    """End an unfinished sentence with a full stop, as the original does."""
-    if sentence.rstrip(CLOSERS + "“‘«‹ \u00a0\u202f").endswith(tuple(END_MARKS)):
-        return sentence
-    return sentence.rstrip("，,、") + "。" if script in ("chinese", "japanese") else sentence + "."
+def _visible_form(character: str) -> str:
+    if character in _LINE_ENDS or character == "\t":
+        return _LINE_ENDS.get(character, character)
+    if character.isspace():
+        return " "
+    return "" if unicodedata.category(character) in ("Cc", "Cf") else character

@@ -12,16 +12,11 @@ import numpy as np
 
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import check_unicode
+from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.flush import FLUSH, Flush
-from cosyexport.runtime.text.pieces import (
-    FULL_LENGTH,
-    MAX_PIECE_TOKENS,
-    MAX_PREFIX_TOKENS,
-    ends_sentence,
-    prepare_text,
-    stream_text_ids,
-)
+from cosyexport.runtime.text.pieces import FULL_LENGTH, MAX_PIECE_TOKENS, MAX_PREFIX_TOKENS, prepare_text, text_pieces
 from cosyexport.runtime.text.sentences import has_speech
+from cosyexport.runtime.text.tags import TagChecker
 from cosyexport.runtime.voices.audio import as_array
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
@@ -64,15 +59,38 @@ def checked_ids(name: str, values: Any, limit: int) -> list[int]:
 
 class Prompter:
     def __init__(self, frontend: Frontend, text_vocab: int) -> None:
-        self._tokenizer, self._vocabulary, self._text_vocab = frontend.tokenizer, frontend.vocabulary, text_vocab
+        self._tokenizer = frontend.tokenizer
+        self._vocabulary = frontend.vocabulary
+        self._text_vocab = text_vocab
 
     def __call__(self, text: Any, voice: Voice, instruct: str | None, normalize: bool) -> Prompts:
+        prompts = self._prompts(text, voice, instruct, normalize)
+        self._check_tags(instruct, text)
+        return prompts
+
+    def check(self, text: str, voice: Voice, instruct: str | None) -> None:
+        """Refuse what a call would, without reading numbers out and without its warnings."""
+        self._prompts(text, voice, instruct, normalize=False)
+
+    def pieces(self, text: str, normalize: bool) -> list[str]:
+        pieces = list(text_pieces(text, self._tokenizer, normalize=normalize))
+        self._check_tags(text)
+        return pieces
+
+    def _check_tags(self, *texts: object) -> None:
+        checker = TagChecker(self._tokenizer.tags)
+        for text in texts:
+            if isinstance(text, str):
+                checker.check(text)
+
+    def _prompts(self, text: Any, voice: Voice, instruct: str | None, normalize: bool) -> Prompts:
         instruction = self._instruction(instruct)
         if isinstance(text, str):
             pieces = prepare_text(text, self._tokenizer, normalize=normalize)
         elif _is_text_pieces(text):
             prefix, transcript, speech = self._lead(voice, instruction)
-            return Prompts(None, (Prompt(prefix, transcript, speech, piece) for piece in self._arriving(text)))
+            arriving = self._arriving(text, normalize)
+            return Prompts(None, (Prompt(prefix, transcript, speech, piece) for piece in arriving))
         else:
             pieces = iter([checked_ids("text ids", text, self._text_vocab)])
         prompts = (self._whole(piece, voice, instruction) for piece in pieces)
@@ -104,10 +122,11 @@ class Prompter:
         cut = ids.index(self._tokenizer.end_of_prompt) + 1 if self._tokenizer.end_of_prompt in ids else 0
         return ids[:cut], ids[cut:]
 
-    def _arriving(self, text: Iterable[str | Flush]) -> Iterator[Iterator[int]]:
+    def _arriving(self, text: Iterable[str | Flush], normalize: bool) -> Iterator[Iterator[int]]:
         """Endless text would fill the talker's context, so it too is cut into pieces. Each opens with a word."""
         put_back: deque[int | Flush] = deque()
-        ids, lead = self._ids(text, put_back), list[int]()
+        ids = self._ids(text, normalize, put_back)
+        lead: list[int] = []
         for token in ids:
             if token is FLUSH:
                 lead = []
@@ -118,8 +137,8 @@ class Prompter:
                 yield self._piece(ids, put_back)
                 lead = []
 
-    def _ids(self, text: Iterable[str | Flush], put_back: deque[int | Flush]) -> Iterator[int | Flush]:
-        for ids in stream_text_ids(text, self._tokenizer):
+    def _ids(self, text: Iterable[str | Flush], normalize: bool, put_back: deque[int | Flush]) -> Iterator[int | Flush]:
+        for ids in stream_text_ids(text, self._tokenizer, normalize):
             if self._tokenizer.end_of_prompt in ids:
                 raise CosyExportError("Text that arrives in pieces cannot hold <|endofprompt|>. Use `instruct`.")
             put_back += ids
@@ -138,7 +157,8 @@ class Prompter:
 
     def _ends_between(self, previous: int, token: int, count: int) -> bool:
         """A full stop with no space after it may be inside a number or an address."""
-        before, after = self._tokenizer.decode([previous]), self._tokenizer.decode([token])
+        before = self._tokenizer.decode([previous])
+        after = self._tokenizer.decode([token])
         if ends_sentence(previous, self._tokenizer) and (
             after[:1].isspace() or not before.isascii() or before[-1].isspace()
         ):

@@ -28,7 +28,7 @@ _LAST_WORDS = re.compile(r"(?:(?P<previous>\w+)\s+)?(?P<word>[\w.]*)\Z")
 _NEXT_WORD = re.compile(r"\s*(\w*)")
 _CONTEXT_CHARACTERS = 24
 _TAG_PAIR_CHARACTERS = 340  # the furthest back that later text can decide a sentence's end
-_CONTINUATIONS = "", "a", "1", "Mai", "</strong>", "</laughter>"  # one of each kind that can undo an end
+_CONTINUATIONS = "", "a", "1", "Mai", "a</strong>", "a</laughter>"  # each kind that can undo an end
 _COMMA = re.compile(r",(?=\s)|(?<!\d)，|，(?=\D)")
 _SILENT_TAG = re.compile(SILENT_TAG)
 _SPOKEN = re.compile(r"[^\W_ℹ]")  # a letter or a digit; ℹ is both a letter and an emoji

@@ -116,7 +116,7 @@ def _check_rate(rate: Any) -> int:
 
 def _check_length(seconds: float, max_seconds: float | None) -> None:
     if max_seconds is not None and seconds > max_seconds:
-        raise CosyExportError(f"lasts over the limit of {max_seconds:g} s. Cut it shorter, and its transcript to match.")
+        raise CosyExportError(f"lasts over the limit of {max_seconds:g} s. Cut it, and its transcript to match.")
 
 
 def _check_sound(wave: np.ndarray, rate: int) -> None:

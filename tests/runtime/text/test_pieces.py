@@ -11,9 +11,10 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer, build_tokenizer
 from cosyexport.models.vocabulary import VOCABULARIES
-from cosyexport.runtime.text import normalize
+from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.normalize import normalize_sentences
-from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, ends_sentence, prepare_text, stream_text_ids
+from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, prepare_text
+from cosyexport.runtime.text.rewriting import spelling
 from cosyexport.runtime.text.sentences import split_sentences
 
 CLAUSE = "收到好友从远方寄来的生日礼物那份意外的惊喜与深深的祝福让我心中充满了甜蜜的快乐"
@@ -121,7 +122,7 @@ def test_splitting_keeps_every_word_and_sound(tokenizer, text, times):
 
 def test_wrapped_and_indented_text_is_spoken_like_one_line(tokenizer):
     wrapped = "A title\n\n  A line that\r\n\twraps.  And   more.\n"
-    assert pieces_of(wrapped, tokenizer, normalize=True) == ["A title A line that wraps. And more."]
+    assert pieces_of(wrapped, tokenizer, normalize=True) == ["A title. A line that wraps. And more."]
 
 
 def test_a_prefix_heads_every_piece_unchanged(tokenizer):
@@ -155,6 +156,8 @@ def test_unspeakable_text_is_refused(tokenizer, text, cause):
         prepare_text(text, tokenizer, normalize=True)
     with pytest.raises(CosyExportError, match=cause):
         list(stream_text_ids([text], tokenizer))
+    with pytest.raises(CosyExportError, match=cause):
+        list(stream_text_ids([text], tokenizer, normalize=True))
 
 
 @pytest.mark.parametrize(("text", "cause"), [("Hi<|endofprompt|>", "after"), ("x" * 600 + "<|endofprompt|>Hi", "500")])
@@ -213,7 +216,7 @@ def test_normalising_from_many_threads():
 def test_the_first_piece_waits_for_no_more_of_a_long_text_than_of_a_short_one(tokenizer, monkeypatch):
     def read_before_the_first_piece(sentences):
         read = []
-        monkeypatch.setattr(normalize, "_read_out", lambda run, _: read.append(run) or run)
+        monkeypatch.setattr(spelling, "_read", lambda run, _: read.append(run) or run)
         next(prepare_text("I have had 3 cats for years. " * sentences, tokenizer, normalize=True))
         return len(read)
 

@@ -1,0 +1,1 @@
+"""The steps of normalising: layout, punctuation and numbers."""

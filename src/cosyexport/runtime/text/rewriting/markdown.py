@@ -1,0 +1,169 @@
+"""Markdown to its text. Headings, list items, table rows and paragraphs come out with a blank line between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+
+from cosyexport.models.vocabulary import VOCABULARIES
+from cosyexport.runtime.text.language import script_of
+
+BLOCK_BREAK = "\n\n"
+
+_TAGS = "|".join(sorted({re.escape(tag) for family in VOCABULARIES.values() for tag in family.special_tokens}))
+_LINK_TEXT = r"(?:[^\[\]]|\[[^\[\]]{0,100}+\]){0,500}+"
+_VERBATIM = re.compile(
+    rf"(?:{_TAGS})(?!\(http)"  # `[breath](softly)` is no link
+    r"|(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=\d)\*\*(?=\d)"  # `2*3*4` is no emphasis
+    rf"|!?\[(?!{_LINK_TEXT}\]\()"  # the parser is slow to find out that nested brackets are no links
+)
+_BULLET = re.compile(r"^([ \t]*)[•◦▪●‣][ \t]*", re.MULTILINE)
+_GREATER_THAN = re.compile(r"^([ \t]*)>(?=[\d=])", re.MULTILINE)  # and not a quotation
+_SPACES = re.compile(r"[ \t]+")
+_CHECKBOX = re.compile(r"\A\[[ xX]\] ")
+_LINE_BREAK = re.compile(r" *<br ?/?> *|(?<=\d)\n(?=\d)")  # "20\n5" must not become "twenty five"
+_NUMBERED_LINE = re.compile(r"\n(?=\d{1,2}(?:[、）]|[.)](?!\d)))")
+# CommonMark does not close `**注意：**这里`, which LLMs write all the time.
+_BOLD = re.compile(r"(?<![\d*])\*{2,3}(?=[^\s*])([^*\n]{1,500})\*{2,3}")
+_STRAY_STARS = re.compile(r"(?<![\s\d*])\*{2,}+|(?<![\d*])\*{2,}+(?=\S)|(?<=\d)\*{2,}+(?!\d)")
+
+# What more text may yet turn into markup: in the source, and in the text of its last block.
+_OPEN_SOURCE = re.compile(r"^[-\s#>*+_=~`|:\d.)•◦▪●‣]*+(?:\[[ xX]?\]?)?\Z|(?<![*_`~\\!])[*_`~\\!]++\Z")
+_OPEN_TEXT = re.compile(
+    r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|(?<![^\W_])_(?=\S)|&#?\w{0,32}\Z|<(?:[^\s<>]{0,500}|br /?)\Z"
+    rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\]|\[[^\[\]]{{0,100}})?\Z)"
+    r"|(?<!<)\|(?!>)(?=[^\n]{0,2000}+\n?[^\n]{0,2000}+\Z)"
+)
+
+
+def _keep_verbatim(state: StateInline, silent: bool) -> bool:
+    if match := _VERBATIM.match(state.src, state.pos, state.posMax):
+        if not silent:
+            state.pending += match[0]
+        state.pos = match.end()
+    return bool(match)
+
+
+# Indented text is seldom code, `[j][ǐ]` is no reference, and our tags are no HTML.
+_PARSER = MarkdownIt("js-default").disable(["code", "reference"])
+_PARSER.inline.ruler.after("text", "verbatim", _keep_verbatim)
+_PARSER.parse("Its rules are compiled at the first use, which is not safe from several threads.")
+
+
+def plain_text(markdown: str) -> str:
+    return _joined(_blocks(_parse(markdown)))
+
+
+class ArrivingMarkdown:
+    """`plain_text` for text that is still arriving. Only the unfinished top-level block is kept and parsed again."""
+
+    def __init__(self) -> None:
+        self.waiting = ""
+        self.after_word = False  # whether white space follows all that was returned
+        self._given = 0  # characters of the text of `waiting` that were returned, not counting white space
+        self._lead = ""  # goes before the first of them
+
+    def feed(self, piece: str, final: bool) -> str:
+        """The text that nothing later can change."""
+        self.waiting += piece
+        lines = self.waiting.split("\n")
+        if final:
+            return self._new_part(plain_text(self.waiting))
+        tokens = _parse("\n".join([*lines[:-1], _OPEN_SOURCE.sub("", lines[-1])]))
+        starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.map and _stands_alone(token)]
+        at, line = max((start for start in starts if 0 < start[1] < len(lines) - 1), default=(0, 0))
+        earlier = _joined(_blocks(tokens[:at]))
+        finished = self._new_part(earlier)
+        if at:
+            self.waiting = "\n".join(lines[line:])
+            self._given -= _visible_length(earlier)
+            self._lead = BLOCK_BREAK if earlier else self._lead
+        blocks = list(_blocks(tokens[at:]))
+        is_closed = len(lines) > 2 and not lines[-2].strip() and not lines[-1].strip()
+        opening = _OPEN_TEXT.search(blocks[-1]) if blocks and not is_closed else None
+        self.after_word = not opening and self.waiting[-1:].isspace()
+        held = _joined([blocks[-1][opening.start() :]]) if opening else ""
+        return finished + self._new_part(_joined(blocks), held)
+
+    def _new_part(self, text: str, held: str = "") -> str:
+        settled = _visible_length(text) - _visible_length(held)
+        if settled <= self._given:
+            return ""
+        part = text[_after_visible(text, self._given) : _after_visible(text, settled)]
+        lead = "" if self._given else self._lead
+        self._given = settled
+        return lead + part
+
+
+def _stands_alone(token: Token) -> bool:
+    """Whether the lines from here on are parsed the same without those before."""
+    return token.level == (1 if token.type == "list_item_open" else 0)
+
+
+def _visible_length(text: str) -> int:
+    return sum(map(len, text.split()))
+
+
+def _after_visible(text: str, count: int) -> int:
+    """The position after the first `count` characters that are not white space."""
+    for word in re.finditer(r"\S+", text):
+        if 0 < count <= len(word[0]):
+            return word.start() + count
+        count -= len(word[0])
+    return 0
+
+
+def _parse(markdown: str) -> list[Token]:
+    return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", _BULLET.sub(r"\1- ", markdown)))
+
+
+def _joined(blocks: Iterable[str]) -> str:
+    return BLOCK_BREAK.join(filter(None, (_SPACES.sub(" ", _STRAY_STARS.sub("", block)).strip() for block in blocks)))
+
+
+def _blocks(tokens: Sequence[Token]) -> Iterator[str]:
+    number = ""  # an item's number is kept: "1984. What a year." is a list to Markdown
+    cells: list[str] = []
+    for at, token in enumerate(tokens):
+        if token.type == "list_item_open" and token.info:
+            number += f"{token.info}. "
+        elif token.type == "inline" and tokens[at - 1].tag in ("th", "td"):
+            cells.append(_inline_text(token))
+        elif token.type == "inline":
+            is_item = at > 1 and tokens[at - 2].type == "list_item_open"
+            yield number + (_CHECKBOX.sub("", _inline_text(token)) if is_item else _inline_text(token))
+            number = ""
+        elif token.type == "tr_close":
+            yield _with_pauses("<br>".join(filter(None, cells)))
+            cells = []
+        elif token.type in ("fence", "list_item_close"):
+            lines = [line.strip() for line in [number, *token.content.split("\n")]]
+            yield from filter(None, lines)
+            number = ""
+
+
+def _inline_text(inline: Token) -> str:
+    text = _BOLD.sub(r"\1", "".join(_leaves(inline)))
+    return _with_pauses(_NUMBERED_LINE.sub(BLOCK_BREAK, re.sub(r"\n\s+", "\n", text)))
+
+
+def _leaves(parent: Token) -> Iterator[str]:
+    for token in parent.children or []:
+        if token.type == "image":
+            yield from _leaves(token)
+        else:
+            yield "\n" if token.type in ("softbreak", "hardbreak") else token.content
+
+
+def _with_pauses(text: str) -> str:
+    def comma(match: re.Match[str]) -> str:
+        before = text[max(match.start() - 40, 0) : match.start()]
+        if not before[-1:].isalnum() and before[-1:] not in ("%", ")", "）"):
+            return " "
+        return "，" if script_of(before) in ("chinese", "japanese") else ", "
+
+    return _LINE_BREAK.sub(comma, text)

@@ -1,0 +1,246 @@
+"""What the talker is given for what people write. The right readings are model-labelled."""
+
+import re
+import time
+from decimal import Decimal
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cosyexport import FLUSH
+from cosyexport.models.vocabulary import VOCABULARIES
+from cosyexport.runtime.text.normalize import normalize_arriving, normalize_sentences
+from cosyexport.runtime.text.sentences import SentenceSplitter
+from cosyexport.runtime.text.tags import TagChecker
+
+READ_OUT = {
+    # Decimals, full-width forms and names
+    "评分是12.5。": "评分是十二点五。",
+    "得分3.10，共2024.12元。": "得分三点一零，共两千零二十四点一二元。",
+    "涨幅为12.5％。": "涨幅为百分之十二点五。",
+    "１２３个，３．５倍，１４：３０开始": "一百二十三个，三点五倍，十四点三十分开始。",
+    "我们已经换成了GPT-5。": "我们已经换成了GPT五。",
+    "We all had COVID-19 then.": "We all had COVID nineteen then.",
+    # Units
+    "电池容量5000mAh。": "电池容量五千毫安时。",
+    "血压120/80mmHg。": "血压一百二十，八十毫米汞柱。",
+    "跑了12.5km，重2kg，面积120m²。": "跑了十二点五公里，重两千克，面积一百二十平方米。",
+    "The wall is 2 m high.": "The wall is two meters high.",
+    "It is -5°C after 1000 km.": "It is minus five degrees Celsius after one thousand kilometers.",
+    # Ordinals, dates and times
+    "他是第2名。": "他是第二名。",
+    "1月2日": "一月二日。",
+    "2024 年 03 月 02 日下午 2 点 05 分": "二零二四年三月二日下午两点零五分。",
+    "中国有5000年历史。": "中国有五千年历史。",
+    "会议14:30-15:00举行。": "会议十四点三十分到十五点举行。",
+    "他有2个苹果和2間房，住2楼。": "他有两个苹果和两間房，住二楼。",
+    "We meet on 5 March at 3:30 p.m. sharp.": "We meet on the fifth of march at three thirty P.M. sharp.",
+    "She was 21st in 1990.": "She was twenty first in nineteen ninety.",
+    # Amounts, and digits that are none
+    "這間飯店有120個房間。": "這間飯店有一百二十個房間。",
+    "共12345人，花了10086元。": "共一万二千三百四十五人，花了一万零八十六元。",
+    "请问是13912345678对吗": "请问是幺三九幺二三四五六七八对吗。",
+    "请拨打110，验证码是4821。": "请拨打幺幺零，验证码是四八二幺。",
+    "Your code is 048213.": "Your code is zero four eight two one three.",
+    "Your PIN is 4821.": "Your PIN is four eight two one.",
+    "Call me at 555-0123.": "Call me at five five five, zero one two three.",
+    "He earns 1,500 a month.": "He earns one thousand five hundred a month.",
+    "We sold 2345 tickets.": "We sold two thousand three hundred and forty five tickets.",
+    "We looked in 1500 shops.": "We looked in one thousand five hundred shops.",
+    # Money and ranges
+    "It costs $10-$20.": "It costs ten to twenty dollars.",
+    "It costs $1,000 or €5 million.": "It costs one thousand dollars or five million euros.",
+    "Prices rose 5-10% in 3-5 days.": "Prices rose five to ten percent in three to five days.",
+    "价格是¥1,234，约$5万，涨了5%-10%。": "价格是一千二百三十四元，约五万美元，涨了百分之五到百分之十。",
+    "3月5日-8日有3-5个人，温度是-5度。": "三月五日到八日有三到五个人，温度是负五度。",
+    # Ordinary words
+    "Only 1 may stay.": "Only one may stay.",
+    "I said no. 2 people left.": "I said no. Two people left.",
+    "In March 5 people saw Dr. Lee on St. Paul Rd.": "In March five people saw Dr. Lee on St. Paul Rd.",
+    # Symbols, invisible characters and language
+    "指标＜5就正常。": "指标小于五就正常。",
+    "It holds if x >= 10.": "It holds if x at least ten.",
+    "味道很好\u200e。": "味道很好。",
+    "\u202aIt is 1\u20602\u00ad.\u202c\U000e0041": "It is twelve.",
+    "Café opens at 9.": "Café opens at nine.",
+}
+LAYOUT = {
+    "标题\n\n正文开始了": "标题。正文开始了。",
+    "我们有 5\n10 个人": "我们有五，十个人。",
+    "The score was 20\r\n5 people left.": "The score was twenty, five people left.",
+    "Here are **2** tips.": "Here are two tips.",
+    "# Chapter 3": "Chapter three.",
+    "今天要做的事：\n- 买菜\n- 洗衣服": "今天要做的事：买菜。洗衣服。",
+    "要点\n1、买菜\n2、洗衣": "要点。一、买菜。二、洗衣。",
+    "Title\n===\nSome *text*<br>and __more__": "Title. Some text, and more.",
+    "## Do this\n1. Read [the docs](http://a.com/1)\n2. Run `make`\n   - twice": (
+        "Do this. One. Read the docs. Two. Run make. twice."
+    ),
+    "> Be kind\n\n---\n- [x] done\n• ![a cat](cat.png) &amp; ~~a dog~~": "Be kind. done. a cat & a dog.",
+    "| Name | Age |\n|---|--:|\n| Ann | 30 |\nThe end": "Name, Age. Ann, thirty. The end.",
+    "Try this:\n```sh\nmake all\n```\nThen wait": "Try this: make all. Then wait.",
+    "**注意：**这里有**3**点": "注意：这里有三点。",
+    "**Never closed": "Never closed.",
+    ">5 is too many for us": "more than five is too many for us.",
+    "报道[j][ǐ](轻)予<strong>7</strong>[quick_breath]": "报道[j][ǐ](轻)予<strong>七</strong>[quick_breath]。",
+}
+AS_WRITTEN = [
+    "Ik heb 3 katten en 2 honden.",
+    "Eu tenho 3 gatos.",
+    "Mam 3 koty.",
+    "Test 123. Ich habe 3 Katzen und einen Hund.",
+    "第3章。猫が3匹います。",
+    "It was the 1990s, before the 2024 election.",
+    "The host is 192.168.1.1 with v2.5.1, at https://a.com/5?x=3 now.",
+    "It lasts 5 s or 5 m, and costs $5k or HK$5.",
+    "We won 3-1 on 3/4/2024 with H5N1.",
+    "It has 1 000 000 users, so call 911.",
+    "What is 2*3*4, or snake_case_name?",
+    "比分是21:19，版本是3.10.2。",
+    "血糖5.6mmol/L，5G也快，在北京-3号线。",
+]
+SPOKEN = READ_OUT | LAYOUT | {text: text for text in AS_WRITTEN}
+
+
+def whole(text):
+    return " ".join("".join(normalize_sentences(text)).split())
+
+
+def arriving(pieces):
+    return "".join(normalize_arriving(pieces))
+
+
+@pytest.mark.parametrize(("written", "spoken"), SPOKEN.items(), ids=range(len(SPOKEN)))
+def test_text_is_spoken_as_it_is_meant_whole_and_letter_by_letter(written, spoken):
+    assert whole(written) == spoken
+    assert arriving(written) == spoken
+
+
+ENGLISH = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+SMALL = {word: n for n, word in enumerate(f"{ENGLISH} seventeen eighteen nineteen".split())} | {"oh": 0, "and": 0}
+SMALL |= dict(
+    zip(re.findall(r"\w+", "twenty thirty forty fifty sixty seventy eighty ninety"), range(20, 100, 10), strict=True)
+)
+SMALL |= {digit: n for n, digit in enumerate("零一二三四五六七八九")} | {"两": 2}
+WITHIN_GROUP = {"十": 10, "百": 100, "千": 1000}
+GROUPS = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
+
+
+def value_of(spoken):
+    """Reads English or Chinese number words back. Any other word is a KeyError."""
+    integer, _, decimals = re.sub("point", "点", spoken).partition("点")
+    total = group = last = 0
+    for word in re.findall(r"[a-z]+|\S", integer):
+        if word in GROUPS:
+            total += (group + last) * GROUPS[word]
+            group = last = 0
+        elif word in WITHIN_GROUP:
+            group += (last or 1) * WITHIN_GROUP[word]
+            last = 0
+        elif word == "hundred":
+            last *= 100
+        else:
+            assert not last or SMALL[word] < 10 ** (len(str(last)) - len(str(last).rstrip("0"))), spoken
+            last += SMALL[word]
+    fraction = "".join(str(SMALL[word]) for word in re.findall(r"[a-z]+|\S", decimals))
+    return Decimal(f"{total + group + last}.{fraction}0")
+
+
+SENTENCES = {
+    "We sold {} tickets.": "We sold (.+) tickets.",
+    "It costs ${} in all.": "It costs (.+) dollars? in all.",
+    "The price rose by {}% this year.": "The price rose by (.+) percent this year.",
+    "They carried {} kg with them.": "They carried (.+) kilograms? with them.",
+    "我们卖了{}张票。": "我们卖了(.+)张票。",
+    "這裡有{}個房間。": "這裡有(.+)個房間。",
+    "价格是¥{}。": "价格是(.+)元。",
+    "涨幅为{}％。": "涨幅为百分之(.+)。",
+    "这条路长{}km。": "这条路长(.+)公里。",
+}
+
+
+@pytest.mark.parametrize(("sentence", "reading"), SENTENCES.items(), ids=range(len(SENTENCES)))
+@settings(max_examples=80)
+@given(st.text("0001123456789", min_size=1, max_size=9).map(int), st.text("0123456789", max_size=3), st.booleans())
+def test_a_number_that_is_read_out_and_back_has_the_same_value(sentence, reading, integer, decimals, commas):
+    number = format(integer, "," if commas else "") + (decimals and f".{decimals}")
+    spoken = re.fullmatch(reading, whole(sentence.format(number)))
+    assert value_of(spoken[1]) == Decimal(number.replace(",", ""))
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.sampled_from(list(SPOKEN)), st.sampled_from(["", " ", "\n", "\n\n"])), max_size=5), st.data()
+)
+def test_any_way_of_cutting_a_text_gives_the_words_of_the_whole(parts, data):
+    text = "".join(part + gap for part, gap in parts)
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
+    assert arriving(text[start:end] for start, end in pairwise(cuts)) == whole(text)
+
+
+@pytest.mark.parametrize(
+    ("come", "spoken"),
+    [
+        ("Well, that is good new", "Well, that is good new"),
+        ("It costs $1", "It costs"),
+        ("It costs $12. ", "It costs twelve dollars."),
+        ("We have 3 cats and they all like to sleep", "We have three cats and they all like to sleep"),
+        ("We open on March ", "We open on"),
+        ("This is **very", "This is"),
+        ("This is **very** good", "This is very good"),
+        ("Read [the docs](http://a", "Read"),
+        ("**注意：**这里很好", "注意：这里很好"),
+        ("评分是12.", "评分是"),
+        ("评分是12.5。", "评分是十二点五。"),
+    ],
+)
+def test_only_what_can_still_change_is_held_back(come, spoken):
+    parts = normalize_arriving([*come, "never read"])
+    assert "".join(next(parts) for _ in come) == spoken
+
+
+def test_flush_speaks_to_the_end_of_a_sentence_and_the_language_is_remembered():
+    parts = normalize_arriving([FLUSH, "Wir haben noch **3", FLUSH, FLUSH, " Test 12", FLUSH])
+    assert "".join("¦" if part is FLUSH else part for part in parts) == "¦Wir haben noch 3.¦¦Test 12.¦"
+
+
+@pytest.mark.parametrize("unit", ["We have 3 cats. ", "- a *b*\n", "我有3个，", "[", "1", " ,"])
+@pytest.mark.parametrize(
+    "how", [whole, lambda text: arriving(re.findall(".{1,100}", text, re.DOTALL))], ids=["whole", "arriving"]
+)
+def test_time_grows_linearly(unit, how):
+    def seconds(characters):
+        start = time.thread_time()
+        how("Go " + unit * (characters // len(unit)))
+        return time.thread_time() - start
+
+    how(unit)
+    assert seconds(8000) < 12 * seconds(2000) + 0.05  # a square would be 16 times
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"),
+    [
+        ("<|yue|>你好<|yue|>", ["<|yue|> is not one of this model's tags"]),
+        ("Sing.‹|endofprompt|>Hi", ["Did you mean <|endofprompt|>?"]),
+        ("Sing.<|endofprompt>Hi, <endofprompt>", ["<|endofprompt> is not", "<endofprompt> is not"]),
+        ("Well [laugh] and [Breath].", ["Did you mean [laughter]?", "Did you mean [breath]?"]),
+        ("[breath] <strong>So</strong> [sic] [the docs] [h][ǎo] a|b|c <|im_end|>", []),
+    ],
+)
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_what_only_looks_like_a_tag_gets_one_warning(caplog, text, warnings, in_parts):
+    checker = TagChecker(VOCABULARIES[3].special_tokens)
+    for part in text + " " * 60 if in_parts else [text]:
+        checker.check(part, final=not in_parts)
+    assert all(warning in message for warning, message in zip(warnings, caplog.messages, strict=True))
+
+
+@pytest.mark.parametrize("clauses", [False, True])
+def test_arriving_sentences_are_given_as_soon_as_they_end(clauses):
+    splitter = SentenceSplitter(clauses)
+    given = [splitter.feed(piece) for piece in ["Dr. Lee paid 3.", "50, in all. ", "... 你好。", "Bye"]]
+    first = ["Dr. Lee paid 3.50,", " in all."] if clauses else ["Dr. Lee paid 3.50, in all."]
+    assert [*given, splitter.flush()] == [[], first, [" ... 你好。"], [], ["Bye"]]
