@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import it before the package does
-os.environ.setdefault("COSYEXPORT_JOBS", "1")  # tests patch what the jobs call
+os.environ["COSYEXPORT_JOBS"] = "0"  # in this process, because tests patch what the jobs call
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -27,7 +27,7 @@ class FakeGpu(Backend):
     library = property(lambda self: f"FakeRT {self.version}")
 
     def offers(self, rung):
-        return rung.attention == "plain"
+        return rung.attention == "plain" and not rung.split
 
     def polygraphy_command(self, file, profile):
         return f"polygraphy run {file} --trt"

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents, graph_file
 from cosyexport.bundle.store import Bundle
 from cosyexport.files import write_atomically
@@ -23,6 +24,11 @@ def copy_of(bundle, folder, name="demo"):
     manifest["files"] = {file: entry for file, entry in manifest["files"].items() if not file.startswith("talker-")}
     write_atomically(folder / "manifest.json", json.dumps(manifest))
     return Contents.open(folder)
+
+
+def ready(contents, backend):
+    """The verdicts that loading the bundle needs, by name."""
+    return {a.name: verdict for a, verdict in ready_verdicts(runtime_artifacts(contents, backend, fused=False)).items()}
 
 
 def change_graph(contents, name, change):

@@ -20,13 +20,13 @@ from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import CosyExportError, Synthesizer, Voice
 from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.registry import REGISTRY
 from cosyexport.checkpoint.config.dims_json import dims_from_json, dims_to_json
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.checkpoint.standin.write import uniform, write_standin
 from cosyexport.cli import main
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import open_session
-from cosyexport.exporters.onnx.graphs import MODULES
 from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.models.hift import noise_from_start, source_noise
 from cosyexport.validators.cases.trials import frame_trials
@@ -214,7 +214,7 @@ def test_every_rung_holds_a_padded_row_under_tf32(contents, graph):
     trial = take_row(spec, last_row, {"rows": 1, axis: own_sizes(spec, last_row)[axis] + 2})
     # Under TF32 the vocoder of either family needs its split rung, to which parity steps down.
     for rung in (rung for rung in spec.ladder if (graph, rung.name) != ("vocoder", "fp32")):
-        module = MODULES[graph](reference, spec, rung, contents.cases.peaks.within(spec.network))
+        module = REGISTRY[graph].module(reference, spec, rung, contents.cases.peaks.within(spec.network))
         with Truncated():
             actual = module(*trial.inputs.values())[0]
         limit = tolerance(spec.quantity, rung, tf32=True).limit

@@ -1,32 +1,38 @@
-"""Run independent jobs side by side, each in a process of its own, where there are cores for that."""
+"""Run jobs in processes of their own: side by side where there are cores, and so that a crash loses only one job.
+
+loky starts the processes, because `multiprocessing` would run the user's main script again. The loop is ours: no
+pool starts jobs by their memory and their needs, or tells a crash from a kill.
+"""
 
 from __future__ import annotations
 
+import faulthandler
 import logging
+import multiprocessing
 import os
-import pickle
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, MachineError
 from cosyexport.progress import log, show_progress
 
-MIN_CORES = 4  # with fewer, starting the processes costs more than it gains
+MIN_CORES = 4  # with fewer, starting a process for each job costs more than it gains
 MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
+SPARE_WORKERS = 4  # started ahead of the jobs that wait, because importing PyTorch takes seconds
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
+CONTAINER_MEMORY = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory usually ends in SIGKILL
 
 
@@ -41,123 +47,137 @@ class Job:
         return partial(self.call, *(results[job] for job in self.needs))
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _worker_count() -> int:
+    """0 means that jobs run in this process."""
+    from loky import cpu_count
 
-
-def _workers() -> int:
     given = os.environ.get(WORKERS_VARIABLE, "")
-    if given and not (given.isdecimal() and int(given)):
-        raise CosyExportError(f"{WORKERS_VARIABLE} is {given!r}. Give the number of processes to use, from 1 up.")
-    return int(given) if given else usable_cores() * 3 // 4 if usable_cores() >= MIN_CORES else 1
+    if given and not given.isdecimal():
+        raise CosyExportError(f"{WORKERS_VARIABLE} is {given!r}. Give the number of processes to use.")
+    if multiprocessing.current_process().daemon:  # it may have no children
+        return 0
+    return int(given) if given else cpu_count() * 3 // 4 if cpu_count() >= MIN_CORES else 1
 
 
 def _memory_budget() -> float:
-    """In GB."""
-    return MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
+    """In GB. Jobs take less on the GPU than on the host, so the card's size bounds them too."""
+    limits = [MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in CONTAINER_MEMORY:
+        with suppress(OSError, ValueError):
+            limits.append(MEMORY_SHARE * int(Path(file).read_bytes()))
+    limits += [torch.cuda.get_device_properties(n).total_memory for n in range(torch.cuda.device_count())]
+    return min(limits) / 1e9
 
 
 def run_jobs(jobs: Sequence[Job]) -> list[Any]:
     """The results, in order. Put long jobs first."""
-    workers, results = min(_workers(), len(jobs)), dict[Job, Any]()
-    if workers <= 1:
+    results: dict[Job, Any] = {}
+    if jobs and (count := min(_worker_count(), len(jobs))):
+        _run_apart(jobs, count, results)
+    else:
         for job in jobs:
             results[job] = job.given(results)()
-    else:
-        _side_by_side(jobs, workers, results)
     return [results[job] for job in jobs]
 
 
-def _side_by_side(jobs: Sequence[Job], workers: int, results: dict[Job, Any]) -> None:
+def _run_apart(jobs: Sequence[Job], count: int, results: dict[Job, Any]) -> None:
     """A job that crashes in native code gets a second try, since the whole export would be lost with it."""
-    waiting, running, crashed, budget = list(jobs), list[_Child](), set[Job](), _memory_budget()
-    with tempfile.TemporaryDirectory(prefix="cosyexport-") as folder:
-        try:
-            while waiting or running:
-                for job in [job for job in waiting if all(needed in results for needed in job.needs)]:
-                    memory = sum(PROCESS_GB + other.gigabytes for other in (job, *(child.job for child in running)))
-                    if not running or (len(running) < workers and memory <= budget):
-                        running.append(_Child(job, job.given(results), Path(folder, str(jobs.index(job)))))
-                        waiting.remove(job)
-                time.sleep(0.1)
-                for child in [child for child in running if child.process.poll() is not None]:
-                    if child.crashed and child.job not in crashed:
-                        log.warning("%s crashed (%s). It gets one more try.", child.job.name, child.ending)
-                        child.stop()
-                        crashed.add(child.job)
-                        waiting.insert(0, child.job)
-                    else:
-                        results[child.job] = child.result()
-                    running.remove(child)
-        finally:
-            for child in running:
-                child.stop()
+    waiting = list(jobs)
+    running: dict[_Worker, Job] = {}
+    idle: list[_Worker] = []
+    crashed: set[Job] = set()
+    budget = _memory_budget()
+    try:
+        while waiting or running:
+            for job in [job for job in waiting if all(needed in results for needed in job.needs)]:
+                memory = sum(PROCESS_GB + other.gigabytes for other in (job, *running.values()))
+                if not running or (len(running) < count and memory <= budget):
+                    running[worker := idle.pop(0) if idle else _Worker(count)] = job
+                    worker.connection.send(job.given(results))
+                    waiting.remove(job)
+            idle += [_Worker(count) for _ in range(min(len(waiting), SPARE_WORKERS, count - 1) - len(idle))]
+            ready = wait([worker.connection for worker in running])
+            for worker in [worker for worker in running if worker.connection in ready]:
+                job = running[worker]
+                try:
+                    results[job] = worker.result()
+                except (EOFError, ConnectionError):
+                    _allow_second_try(job, worker.stop(), crashed)
+                    waiting.insert(0, job)
+                del running[worker]
+                if count == 1 and job in results:
+                    idle.append(worker)
+                else:
+                    worker.stop()  # only its end gives all of its memory back
+    finally:
+        for worker in (*running, *idle):
+            worker.stop()
 
 
-class _Child:
-    """Started as a module, not by `multiprocessing`, which would run the user's main script again."""
+def _allow_second_try(job: Job, status: int, crashed: set[Job]) -> None:
+    ending = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+    if status not in CRASHES:
+        raise MachineError(
+            f"{job.name} died ({ending}). If memory ran out, set {WORKERS_VARIABLE}=1 to run one job at a time."
+        )
+    if job in crashed:
+        raise MachineError(
+            f"{job.name} crashed again ({ending}), with the stack above. "
+            "Try another version of the library that it was calling, or another back end."
+        )
+    log.warning("%s crashed (%s). It gets one more try.", job.name, ending)
+    crashed.add(job)
 
-    def __init__(self, job: Job, call: Callable[[], Any], file: Path) -> None:
-        self.job, self._answer = job, file.with_suffix(".result")
-        file.write_bytes(pickle.dumps(call))
-        command = [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(file), str(log.getEffectiveLevel())]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stderr__, env=environment)
 
-    @property
-    def crashed(self) -> bool:
-        return self.process.returncode in CRASHES and not self._answer.exists()
+class _Worker:
+    def __init__(self, count: int) -> None:
+        from loky import cpu_count
+        from loky.backend.process import LokyProcess
 
-    @property
-    def ending(self) -> str:
-        status = self.process.returncode
-        return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
+        threads = torch.get_num_threads() if count == 1 else max(2, cpu_count() // 3)
+        self.connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        arguments = theirs, lifeline, log.getEffectiveLevel(), threads
+        # The variable keeps files in the current folder from hiding modules.
+        self._process = LokyProcess(target=_work, args=arguments, env={"PYTHONSAFEPATH": "1"})
+        self._process.start()
+        theirs.close()
+        lifeline.close()
 
     def result(self) -> Any:
-        self.stop()
-        if self.crashed:
-            raise CosyExportError(
-                f"{self.job.name} crashed again ({self.ending}), with the stack above. "
-                "Try another version of the library that it was calling, or another back end."
-            )
-        if not self._answer.exists():
-            raise CosyExportError(
-                f"{self.job.name} died ({self.ending}). If memory ran out, "
-                f"set {WORKERS_VARIABLE}=1 to run one job at a time."
-            )
-        value, error = pickle.loads(self._answer.read_bytes())
+        value, error = self.connection.recv()
         if error is not None:
             raise error
         return value
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+    def stop(self) -> int:
+        """Its exit status. It is killed: tearing down CUDA and TensorRT takes seconds, and gains nothing."""
+        if self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGKILL)
+        self._process.join()
+        return self._process.exitcode
 
 
-def _die_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
-
-
-def _work(file: Path, level: int) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+def _work(connection: Connection, lifeline: Connection, level: int, threads: int) -> None:
+    threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, says so, and stops this process
+    os.dup2(2, 1)  # what libraries print must not mix with a command's output
+    faulthandler.enable()
+    tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed process would leak
     if level <= logging.INFO:
         show_progress(bars=False)
-    torch.set_num_threads(max(2, usable_cores() // 3))
-    answer: tuple[Any, Exception | None]
-    try:
-        answer = pickle.loads(file.read_bytes())(), None
-    except CosyExportError as error:
-        answer = None, error
-    except Exception:
-        answer = None, RuntimeError(traceback.format_exc())
-    except KeyboardInterrupt:
-        return  # the parent got it too, and says so
-    file.with_suffix(".partial").write_bytes(pickle.dumps(answer))
-    file.with_suffix(".partial").replace(file.with_suffix(".result"))
+    torch.set_num_threads(threads)
+    while True:
+        try:
+            connection.send((connection.recv()(), None))
+        except EOFError:
+            return
+        except CosyExportError as error:
+            connection.send((None, error))
+        except Exception:
+            connection.send((None, RuntimeError(traceback.format_exc())))
 
 
-if __name__ == "__main__":
-    _work(Path(sys.argv[1]), int(sys.argv[2]))
-    os._exit(0)  # tearing down CUDA and TensorRT takes seconds, and gains nothing
+def _end_with_parent(lifeline: Connection) -> None:
+    wait([lifeline])
+    os._exit(1)

@@ -1,28 +1,26 @@
 import pytest
 from fake_gpu import FakeGpu
-from faulty import copy_of
+from faulty import copy_of, ready
 
-from cosyexport.artifacts import kernels as fused
-from cosyexport.artifacts import ladder
+from cosyexport.artifacts.kinds import graph
 
 
 @pytest.fixture(scope="module")
 def few_trials():
     """The graphs' own checks are tested elsewhere."""
-    trials = ladder.graph_trials
+    trials = graph.graph_trials
 
-    def few(*arguments, **options):
+    def few(*arguments):
         return (trial for trial in trials(*arguments[:4]) if trial.name == "odd length")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladder, "graph_trials", few)
-        patch.setattr(fused, "graph_trials", few)
+        patch.setattr(graph, "graph_trials", few)
         yield
 
 
 @pytest.fixture(scope="module")
 def verified(fp16_bundle, tmp_path_factory, few_trials):
     contents = copy_of(fp16_bundle, tmp_path_factory.mktemp("verified") / "bundle")
-    ladder.ready_verdicts(contents, gpu := FakeGpu()).require_pass(gpu)
-    assert len(gpu.built) == 6
+    ready(contents, gpu := FakeGpu())
+    assert len(gpu.built) == len(contents.specs) >= 6
     return contents

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 from cosyexport.artifacts.contents import Contents, Options
-from cosyexport.artifacts.estimator import estimator_notes, settle_estimator, warn_of_stock_estimator
+from cosyexport.artifacts.kinds.estimator import DropInEstimator, warn_of_stock_estimator
+from cosyexport.artifacts.settle import settle
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.commands.export import Export, export_bundle
 from cosyexport.engines.backends import CPU
@@ -173,6 +174,9 @@ class FaultyEngine(OnnxRunner):
 class Engines(OnnxRuntime):
     runs_on_torch_streams, name, rounds_to_tf32 = True, "tensorrt", True
 
+    def offers(self, rung):
+        return True
+
     def build(self, spec, graph, plan, timings=None):
         return shutil.copyfile(graph, plan)
 
@@ -199,21 +203,21 @@ def test_a_file_steps_down_until_every_back_end_passes(short_cases, monkeypatch,
     monkeypatch.setattr(FaultyEngine, "spoils_over_x", spoiled)
     record = file.path.removesuffix("onnx") + "json"  # start at the spoiled rung, to spare a trace
     short_cases.bundle.write_json(record, short_cases.bundle.read_json(record) | {"rung": spoiled[0]})
-    checks = settle_estimator(short_cases, file, [Engines(CPU), OnnxRuntime(CPU)])
-    assert {(c.backend, c.case.endswith("over x"), c.precision, c.status) for c in checks} == {
+    verdict = settle(DropInEstimator(short_cases, file, [Engines(CPU), OnnxRuntime(CPU)]))
+    assert {(c.backend, c.case.endswith("over x"), c.precision, c.status) for c in verdict.checks} == {
         ("tensorrt", False, rung, "pass"),
         ("tensorrt", True, rung, "pass"),
         ("onnxruntime", False, rung, "pass"),
     }
-    (note,) = estimator_notes(short_cases)
-    assert note.startswith(f"{file.label} stepped down to {rung}: {spoiled[0]} failed with tensorrt")
+    (reason,) = short_cases.bundle.read_json(record)["stepped_down"]
+    assert verdict.stepped_down == [reason] and reason.startswith(f"{spoiled[0]} failed with tensorrt")
 
 
 def test_a_rung_that_does_not_fit_one_file_is_not_taken(short_cases, monkeypatch):
     before = short_cases.bundle.sha256(PLAIN_FP32.path)
     monkeypatch.setattr(FaultyEngine, "spoils_over_x", ["fp32"])
     monkeypatch.setattr(exporter, "ONE_FILE_BYTES", short_cases.bundle.path(PLAIN_FP32.path).stat().st_size)
-    checks = settle_estimator(short_cases, PLAIN_FP32, [Engines(CPU)])
+    checks = settle(DropInEstimator(short_cases, PLAIN_FP32, [Engines(CPU)])).checks
     assert {check.status for check in checks if check.case.endswith("over x")} == {"fail"}
     assert short_cases.bundle.sha256(PLAIN_FP32.path) == before
 
@@ -222,7 +226,7 @@ def test_a_changed_file_fails_and_is_not_written_again(short_cases):
     with short_cases.bundle.adding() as scratch:
         (scratch / "estimator").mkdir()
         shutil.copyfile(short_cases.bundle.path(replace(PLAIN_FP16, streaming=True).path), scratch / PLAIN_FP16.path)
-    checks = settle_estimator(short_cases, PLAIN_FP16, [OnnxRuntime(CPU)])
+    checks = settle(DropInEstimator(short_cases, PLAIN_FP16, [OnnxRuntime(CPU)])).checks
     assert {check.precision for check in checks if check.status == "fail"} == {"fp16"}
 
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from user_commands import copy_bundle, refused, run, start
 
 from cosyexport import CosyExportError, Synthesizer
-from cosyexport.artifacts import talker_folders as parts
 from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.kinds import talker_folders as parts
+from cosyexport.artifacts.registry import export_graph
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import export
-from cosyexport.exporters.onnx.graphs import export_graph
 from cosyexport.files import sha256_of
 from cosyexport.validators.checks import Subject
 
@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_it_whole_and_nothing_behind(tiny_folder, previous, m
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(export, "write_cases", full)
+    monkeypatch.setattr("cosyexport.artifacts.cases.write_cases", full)
     assert "the disk is full" in refused("all", tiny_folder, "-o", previous, *QUICK)
     assert [path.name for path in previous.parent.iterdir()] == ["bundle"]
 

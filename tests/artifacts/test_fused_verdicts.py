@@ -10,9 +10,10 @@ from fake_gpu import FakeGpu, Overflowing
 from faulty import copy_of
 
 from cosyexport import CosyExportError, Synthesizer
-from cosyexport.artifacts import kernels as fused
-from cosyexport.artifacts import ladder
 from cosyexport.artifacts import loading as load
+from cosyexport.artifacts.catalog import runtime_artifacts
+from cosyexport.artifacts.kinds import pipeline
+from cosyexport.artifacts.verdict import Candidate, source_digest
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import verify
 from cosyexport.engines.backends import CPU
@@ -86,7 +87,7 @@ def test_weights_that_cannot_be_fetched_stop_nothing_and_leave_no_verdict(conten
 
 
 def test_they_are_judged_beside_a_graph_that_stepped_down_in_the_pipeline(contents, gpu, monkeypatch):
-    check = ladder.check_pipeline
+    check = pipeline.check_pipeline
 
     def blame_the_flow(engine, runners, *rest):
         outcome, failure = (
@@ -99,7 +100,7 @@ def test_they_are_judged_beside_a_graph_that_stepped_down_in_the_pipeline(conten
             else outcome
         )
 
-    monkeypatch.setattr(ladder, "check_pipeline", blame_the_flow)
+    monkeypatch.setattr(pipeline, "check_pipeline", blame_the_flow)
     assert statuses(verify.verify_bundle(contents, verify.Target())) == dict.fromkeys(BOTH, "pass")
     assert "flow.fp16-guarded" in gpu.built
 
@@ -117,12 +118,37 @@ def test_a_remote_talker_never_opens_the_local_one(contents, gpu, monkeypatch):
     assert with_a_remote_talker() == {"vocoder-fused"}
 
 
-def test_a_verdict_ends_with_a_change_to_any_code_that_packs_weights(contents, gpu, monkeypatch):
-    used = (inspect.getmodule(value) for module in (fused_vocoder, fused_weights) for value in vars(module).values())
+@pytest.mark.parametrize(("name", "packing"), [("talker-fused", fused_weights), ("vocoder-fused", fused_vocoder)])
+def test_a_verdict_ends_with_a_change_to_its_own_code_alone(contents, gpu, monkeypatch, name, packing):
+    used = (inspect.getmodule(value) for value in vars(packing).values())
     files = {Path(module.__file__) for module in used if module and module.__name__.startswith("cosyexport.exporters")}
-    engine, read = ladder.ready_verdicts(contents, gpu).records["vocoder"], Path.read_bytes
-    before = fused._unjudged(contents, gpu, engine)
-    assert len(files) > 2
-    for file in files:
+    (kernels,) = (artifact for artifact in runtime_artifacts(contents, gpu) if artifact.name == name)
+    before = kernels.fingerprint(candidate := Candidate(rung="fp16-guarded"))
+    read = Path.read_bytes
+    sources = set((Path(packing.__file__).parents[2] / "engines" / "kernels").glob("*/decoder.py"))
+    own = {file for file in sources if name.startswith(file.parent.name)}
+    assert len(files) > 1 and own and sources - own
+    for file in files | sources:
         monkeypatch.setattr(Path, "read_bytes", lambda path, changed=file: read(path) + b"#" * (path == changed))
-        assert fused._unjudged(contents, gpu, engine) != before, file
+        assert (kernels.fingerprint(candidate) != before) == (file in files | own), file
+
+
+def test_a_glob_that_matches_no_source_is_an_error():
+    with pytest.raises(FileNotFoundError, match="moved/"):
+        source_digest(["engines/*.py", "moved/*.py"])
+
+
+def test_kernels_that_do_not_compile_here_leave_no_verdict(contents, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("cosyexport.engines.kernels.vocoder.decoder.FusedVocoder", no_compiler)
+        assert in_use(contents) == {"talker-fused"}
+    assert in_use(contents) == BOTH
+
+
+def test_an_engine_that_the_kernels_replace_is_not_opened(contents, gpu):
+    assert in_use(contents) == BOTH
+    gpu.opened.clear()
+    assert in_use(contents) == BOTH and "vocoder.fp16" not in gpu.opened and "pitch.fp32-split" in gpu.opened

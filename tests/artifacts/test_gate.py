@@ -17,15 +17,14 @@ from junitparser import JUnitXml
 from user_commands import refused
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import Slot
-from cosyexport.artifacts.ladder import settle_graph
+from cosyexport.artifacts.kinds.graph import Graph
+from cosyexport.artifacts.registry import REGISTRY
+from cosyexport.artifacts.settle import settle
 from cosyexport.cli import main
 from cosyexport.commands.explain import explain_report
-from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.profiles.rungs import BF16
 from cosyexport.validators.checks import Tolerance
-from cosyexport.validators.compare.graphs import graph_trials
 from cosyexport.validators.diagnose import polygraphy_case
 from cosyexport.validators.diagnose.divergence import expose_blocks, first_fault, locate
 from cosyexport.validators.diagnose.faults import Fault, find_fault, own_sizes, shrink
@@ -66,10 +65,9 @@ def run_in(folder, command):
 
 
 def opened(contents, name):
-    slot = Slot(contents, OnnxRuntime(), name)
-    runner = slot.open(slot.recorded())
-    trials = graph_trials(runner, contents.cases, contents.dims, lambda: contents.embeddings(CPU))
-    return runner, trials
+    artifact = Graph(contents, OnnxRuntime(), name)
+    runner = artifact.open(artifact.recorded())
+    return runner, artifact.trials(runner)
 
 
 def trial_named(trials, name):
@@ -124,7 +122,7 @@ def test_explain_names_the_changed_block(failed):
 
 
 def test_a_changed_graph_fails_the_second_time_too(failed, tmp_path):
-    record = settle_graph(copy_of(failed.contents.bundle.root, tmp_path / "again"), OnnxRuntime(), "flow")
+    record = settle(Graph(copy_of(failed.contents.bundle.root, tmp_path / "again"), OnnxRuntime(), "flow"))
     assert (record.rung, record.passed) == ("fp16", False)
 
 
@@ -148,7 +146,14 @@ def test_blocks_are_compared_in_a_padded_batch(failed, graph, tmp_path):
     spec, trial = runner.spec, trial_named(trials, "padded batch")
     fault = Fault(trial, spec.outputs[0], trial.sizes["rows"] - 1)
     file = expose_blocks(contents.graph(spec, runner.rung), spec, tmp_path)
-    _, block, _ = locate(spec, fault, LIMIT, contents.reference(), lambda s: OnnxRuntime().open(s, runner.rung, file))
+    _, block, _ = locate(
+        spec,
+        fault,
+        LIMIT,
+        contents.reference(),
+        REGISTRY[graph].reference,
+        lambda s: OnnxRuntime().open(s, runner.rung, file),
+    )
     assert block == FAULTY_BLOCKS[graph]
 
 
@@ -158,7 +163,12 @@ def test_explain_admits_a_fault_that_vanishes(failed, sound, tmp_path):
     file = expose_blocks(sound.graph(runner.spec, runner.rung), runner.spec, tmp_path)
     fault = first_fault(runner, trials, LIMIT)
     words, block, _ = locate(
-        runner.spec, fault, LIMIT, sound.reference(), lambda s: OnnxRuntime().open(s, runner.rung, file)
+        runner.spec,
+        fault,
+        LIMIT,
+        sound.reference(),
+        REGISTRY["flow"].reference,
+        lambda s: OnnxRuntime().open(s, runner.rung, file),
     )
     assert block is None and "vanishes" in words
 
@@ -170,9 +180,9 @@ def test_explain_admits_a_fault_that_vanishes(failed, sound, tmp_path):
 def test_explain_covers_a_rung_that_was_left(fp16_bundle, tmp_path, tensor, factor, block, words):
     contents = copy_of(fp16_bundle, tmp_path / "bundle")
     change_graph(contents, "flow", scale_weight_before(tensor, factor))
-    slot = Slot(contents, OnnxRuntime(), "flow")
-    record = replace(slot.recorded(), rung="fp32", stepped_down=["fp16 failed (long minimum)"])
-    contents.bundle.write_json(slot.record_file, record.to_json())
+    artifact = Graph(contents, OnnxRuntime(), "flow")
+    record = replace(artifact.recorded(), rung="fp32", stepped_down=["fp16 failed (long minimum)"])
+    contents.bundle.write_json(artifact.verdict_file, record.to_json())
     (found,) = explain_report(contents, [OnnxRuntime()], Report())
     assert (found.precision, found.block) == ("fp16", block) and words in found.finding
     json.dumps(found.errors, allow_nan=False)

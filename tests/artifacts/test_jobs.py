@@ -29,7 +29,7 @@ def test_jobs_in_processes_give_their_results_in_order(two_workers, fp32_bundle)
     assert run_jobs(jobs) == [job.call() for job in jobs]
 
 
-@pytest.mark.parametrize("workers", ["1", "3"])
+@pytest.mark.parametrize("workers", ["0", "1", "3"])
 def test_a_job_gets_the_results_of_those_it_needs(monkeypatch, workers):
     monkeypatch.setenv("COSYEXPORT_JOBS", workers)
     base, exponent = Job("base", partial(abs, -2)), Job("exponent", partial(abs, -5))
@@ -53,7 +53,11 @@ def test_a_failing_job_stops_the_others(two_workers, call, message):
     assert time.monotonic() - began < 200
 
 
-def test_a_job_that_crashes_once_is_run_again_and_frees_its_bundle(two_workers, fp32_bundle, tmp_path, caplog, capfd):
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_job_that_crashes_once_is_run_again_and_frees_its_bundle(
+    workers, fp32_bundle, tmp_path, caplog, capfd, monkeypatch
+):
+    monkeypatch.setenv("COSYEXPORT_JOBS", workers)
     root = copy_bundle(fp32_bundle, tmp_path / "bundle")
     shaky = Job("Shaky", partial(crash_at_first, root, tmp_path / "tries", 1, signal.SIGABRT))
     assert run_jobs([shaky, Job("next", abs, needs=[shaky])]) == [2, 2]

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import pytest
 from fake_gpu import FakeGpu, Overflowing
-from faulty import change_graph, copy_of, ignore_lengths, scale_weight_before
+from faulty import change_graph, copy_of, ignore_lengths, ready, scale_weight_before
 from user_commands import refused, run
 
 from cosyexport import CosyExportError, Synthesizer
-from cosyexport.artifacts import kernels as fused
-from cosyexport.artifacts import ladder
 from cosyexport.artifacts import loading as load
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import Slot
-from cosyexport.artifacts.ladder import ready_verdicts, settle_graph
-from cosyexport.artifacts.reuse import carry_engines
+from cosyexport.artifacts.kinds import pipeline
+from cosyexport.artifacts.kinds.graph import Graph
+from cosyexport.artifacts.kinds.kernels import FusedKernels
+from cosyexport.artifacts.settle import settle
 from cosyexport.commands import verify
+from cosyexport.commands.reuse import keep_engines
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import OnnxRunner
 from cosyexport.engines.runner import engine_failure
@@ -32,7 +32,7 @@ def contents(verified, tmp_path):
 
 
 def use(monkeypatch, gpu):
-    monkeypatch.setattr(fused, "why_not_fused", lambda *_: "Not in this test.")  # the interpreter would take minutes
+    monkeypatch.setattr(FusedKernels, "why_not", lambda *_: "Not in this test.")  # the interpreter would take minutes
     for module in (load, verify):
         monkeypatch.setattr(module, "available_backends", lambda *_: [gpu])
     return gpu
@@ -41,7 +41,7 @@ def use(monkeypatch, gpu):
 def test_an_up_to_date_plan_is_neither_built_nor_verified_again(contents, monkeypatch):
     gpu = use(monkeypatch, FakeGpu())
     run("build", contents.bundle.root)
-    ready_verdicts(contents, gpu).require_pass(gpu)
+    ready(contents, gpu)
     assert gpu.built == gpu.opened == []
 
 
@@ -50,16 +50,16 @@ def test_a_foreign_plan_is_never_run(contents, other):
     gpu, root = FakeGpu(**other), contents.bundle.root
     with contents.bundle.adding() as scratch:  # even when it has been copied into this machine's folder
         shutil.copytree(root / "engines" / FakeGpu().key, scratch / "engines" / gpu.key)
-    assert Slot(contents, gpu, "source").verdict() is None
-    assert settle_graph(contents, gpu, "source").passed and gpu.built == ["source.fp32"]
-    assert Slot(contents, FakeGpu(), "source").verdict().passed
+    assert Graph(contents, gpu, "source").current() is None
+    assert settle(Graph(contents, gpu, "source")).passed and gpu.built == ["source.fp32"]
+    assert Graph(contents, FakeGpu(), "source").current().passed
 
 
 def test_a_changed_graph_or_profile_makes_a_plan_stale(contents):
     change_graph(contents, "pitch", lambda graph, _: setattr(graph, "doc_string", "changed"))
     spec = contents.specs["source"]
-    contents.specs["source"] = replace(spec, profiles=spec.profiles[:1])
-    ready_verdicts(contents, gpu := FakeGpu()).require_pass(gpu)
+    contents.declared["source"] = replace(spec, profiles=spec.profiles[:1])
+    ready(contents, gpu := FakeGpu())
     assert gpu.built == ["pitch.fp32-split", "source.fp32"]
 
 
@@ -67,7 +67,7 @@ def test_a_verdict_belongs_to_one_plan(contents):
     with contents.bundle.adding() as scratch:
         (folder := scratch / "engines" / FakeGpu().key).mkdir(parents=True)
         (folder / "source.fp32.plan").write_text("another plan")
-    assert Slot(contents, FakeGpu(), "source").verdict() is None
+    assert Graph(contents, FakeGpu(), "source").current() is None
 
 
 def test_a_damaged_plan_is_named_at_load_and_built_again_by_build(contents, monkeypatch):
@@ -84,10 +84,10 @@ def test_a_damaged_plan_is_named_at_load_and_built_again_by_build(contents, monk
 def test_a_plan_that_was_only_built_is_verified_before_it_runs(contents, monkeypatch):
     gpu = use(monkeypatch, FakeGpu(gpu="New", overflows=("source.fp32",)))
     run("build", contents.bundle.root)
-    assert len(gpu.built) == 6 and not gpu.opened
+    assert len(gpu.built) == len(contents.specs) and not gpu.opened
     with pytest.raises(ParityError, match="source failed parity"):
         Synthesizer.load(contents.bundle.root)
-    assert len(gpu.built) == 6
+    assert len(gpu.built) == len(contents.specs)
 
 
 @pytest.mark.parametrize("fault", ["overflows", "unbuildable"])
@@ -109,22 +109,22 @@ def test_a_lack_of_memory_is_no_verdict(contents, error):
             raise error
 
     with pytest.raises(MachineError, match="Free some memory"):
-        settle_graph(contents, gpu := Full(), "flow")
-    assert gpu.built == [] and Slot(contents, gpu, "flow").verdict().passed
+        settle(Graph(contents, gpu := Full(), "flow"))
+    assert gpu.built == [] and Graph(contents, gpu, "flow").current().passed
 
 
 def test_a_back_end_that_gave_up_is_tried_again(contents):
     contents.bundle.remove(f"engines/{FakeGpu().key}/source.json")
-    assert not settle_graph(contents, FakeGpu(unbuildable=("source.fp32",)), "source").passed
-    ready_verdicts(contents, FakeGpu()).require_pass(FakeGpu())
+    assert not settle(Graph(contents, FakeGpu(unbuildable=("source.fp32",)), "source")).passed
+    ready(contents, FakeGpu())
 
 
 def test_two_loads_at_once_build_each_plan_once(contents):
     gpu, opened = FakeGpu(gpu="New"), [Contents.open(contents.bundle.root) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        for verdicts in pool.map(lambda own: ready_verdicts(own, gpu), opened):
-            verdicts.require_pass(gpu)
-    assert len(gpu.built) == 6
+        for verdicts in pool.map(lambda own: ready(own, gpu), opened):
+            assert all(verdict.passed for verdict in verdicts.values())
+    assert len(gpu.built) == len(contents.specs)
 
 
 def test_generic_kernels_are_tried_before_the_next_rung(contents):
@@ -134,23 +134,23 @@ def test_generic_kernels_are_tried_before_the_next_rung(contents):
         def open(self, spec, rung, file, options=None):
             return (Overflowing if spec.specialized else OnnxRunner)(spec, rung, contents.graph(spec, rung), CPU)
 
-    record = settle_graph(contents, gpu := Specializing(), "talker")
+    record = settle(Graph(contents, gpu := Specializing(), "talker"))
     assert (record.passed, record.rung, record.generic_kernels, gpu.built) == (True, "fp16", True, [])
-    assert not isinstance(Slot(contents, gpu, "talker").open(record), Overflowing)
+    assert not isinstance(Graph(contents, gpu, "talker").open(record), Overflowing)
 
 
 def test_an_error_that_shows_only_in_the_pipeline_steps_its_graph_down(contents, monkeypatch):
-    check = ladder.check_pipeline
+    check = pipeline.check_pipeline
 
     def drifting(engine, runners, *arguments):
-        outcome = check(engine, runners, *arguments, outputs=["mel"])
+        outcome = check(engine, runners, *arguments[:3], outputs=["mel"])
         if runners["flow"].rung.name == "fp16":
             outcome.checks[0] = replace(outcome.checks[0], status="fail", error=0.5)
         return outcome
 
-    monkeypatch.setattr(ladder, "check_pipeline", drifting)
+    monkeypatch.setattr(pipeline, "check_pipeline", drifting)
     contents.bundle.remove(f"engines/{FakeGpu().key}/pipeline.json")
-    records = ready_verdicts(contents, FakeGpu()).records
+    records = ready(contents, FakeGpu())
     assert records["pipeline"].passed and records["flow"].rung == "fp16-guarded"
     assert "whole pipeline" in records["flow"].stepped_down[0]
 
@@ -168,5 +168,5 @@ def test_where_nothing_passes_verify_exits_1_and_the_bundle_does_not_speak(conte
 def test_engines_are_carried_into_a_new_export_only_for_unchanged_graphs(verified, contents):
     contents.bundle.remove("engines")
     change_graph(contents, "pitch", ignore_lengths)
-    carry_engines(verified.bundle.root, contents)
-    assert {name for name in contents.specs if not Slot(contents, FakeGpu(), name).verdict()} == {"pitch"}
+    keep_engines(verified, contents)
+    assert {name for name in contents.specs if not Graph(contents, FakeGpu(), name).current()} == {"pitch"}

@@ -1,18 +1,20 @@
 """Our side of the call. The program and the library are stand-ins: see fake_trtllm/."""
 
-import logging
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from bundle_samples import export
 from talker_samples import exported, golden_case, source
 
-from cosyexport.artifacts.trtllm import build_trtllm, trtllm_key, verify_trtllm
+from cosyexport.artifacts.contents import Options
+from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine, trtllm_key
+from cosyexport.artifacts.settle import settle
 from cosyexport.bundle.store import Bundle
 from cosyexport.engines.trtllm.program import TrtLlm
 from cosyexport.errors import CosyExportError, MachineError
@@ -52,9 +54,28 @@ def bundle(tiny_folder, tmp_path):
 
 
 @pytest.fixture
-def verify(bundle, tiny_folder, golden):
+def engine(bundle, tiny_folder, golden):
     dims = source(tiny_folder)[0]
-    return lambda **options: verify_trtllm(bundle, dims, [golden_case(golden, dims)], **options)
+    cases = SimpleNamespace(talker_cases=lambda _: [golden_case(golden, dims)])
+
+    def make(program, anew=False, **limits):
+        options = Options(limits=SimpleNamespace(**limits))
+        opened = Bundle.open(bundle.root) if anew else bundle
+        return TrtLlmEngine(
+            SimpleNamespace(bundle=opened, dims=dims, cases=cases, options=options, reload=list), program
+        )
+
+    return make
+
+
+@pytest.fixture
+def build(engine):
+    return lambda **options: settle(engine(**options), check=False)
+
+
+@pytest.fixture
+def verify(engine):
+    return lambda **options: settle(engine(**options)).checks
 
 
 def test_the_key_comes_from_the_programs_environment(program, monkeypatch):
@@ -74,12 +95,10 @@ def test_a_wrapper_needs_a_python_beside_it(program):
         trtllm_key(f"{program}-2")
 
 
-def test_without_the_program_both_give_a_command_that_works(program, bundle, verify, caplog):
-    with caplog.at_level(logging.INFO, "cosyexport"):
-        build_trtllm(bundle, program=None, **LIMITS)
+def test_without_the_program_both_give_a_command_that_works(program, bundle, build, verify):
     (check,) = verify(program=None, **LIMITS)
     assert check.status == "not run"
-    assert f"not run. {check.reason}" in caplog.text
+    assert build(program=None, **LIMITS).checks == [check]
     assert not bundle.has("engines")
     name, *arguments = shlex.split(check.reason.rpartition(": ")[2])
     assert name == "trtllm-build"
@@ -88,9 +107,8 @@ def test_without_the_program_both_give_a_command_that_works(program, bundle, ver
     assert (bundle.root.parent / "talker-trtllm-engine" / "rank0.engine").exists()
 
 
-def test_an_engine_is_built_once_verified_and_rebuilt_when_stale(bundle, options, verify, monkeypatch):
-    assert [check.status for check in verify(**options)] == ["not run"]
-    build_trtllm(bundle, **options)
+def test_an_engine_is_built_once_verified_and_rebuilt_when_stale(bundle, build, options, verify, monkeypatch):
+    build(**options)
     assert bundle.listed("engines") == [f"engines/{KEY}/config.json", PLAN, RECORD]
     assert bundle.read_json(RECORD)["passed"] is None
     built = bundle.read_json(f"engines/{KEY}/config.json")["build_config"]
@@ -103,28 +121,28 @@ def test_an_engine_is_built_once_verified_and_rebuilt_when_stale(bundle, options
 
     with monkeypatch.context() as patch:
         patch.setenv("FAKE_TRTLLM_FAULT", "build")
-        build_trtllm(bundle, **options)
+        build(**options)
         with pytest.raises(CosyExportError, match="out of memory"):
-            build_trtllm(bundle, **options | {"max_batch": 8})
+            build(**options | {"max_batch": 8})
     assert bundle.read_json(RECORD) == record
 
     config = bundle.read_json("talker-trtllm/config.json")
     bundle.write_json("talker-trtllm/config.json", config | {"rotary_base": 1e4})
-    build_trtllm(bundle, **options)
+    build(**options)
     assert bundle.read_json(RECORD)["passed"] is None
     assert verify(**options)[0].status == "fail"
     assert bundle.read_json(RECORD)["passed"] is False
 
 
-def test_a_lost_engine_is_rebuilt(bundle, options):
-    build_trtllm(bundle, **options)
+def test_a_lost_engine_is_rebuilt(bundle, build, options):
+    build(**options)
     (bundle.root / PLAN).unlink()
-    build_trtllm(Bundle.open(bundle.root), **options)
+    build(**options, anew=True)
     assert (bundle.root / PLAN).exists()
 
 
-def test_an_engine_that_does_not_load_fails(bundle, options, verify, monkeypatch):
-    build_trtllm(bundle, **options)
+def test_an_engine_that_does_not_load_fails(bundle, build, options, verify, monkeypatch):
+    build(**options)
     monkeypatch.setenv("FAKE_TRTLLM_FAULT", "load")
     (check,) = verify(**options)
     assert check.status == "fail"
@@ -132,16 +150,34 @@ def test_an_engine_that_does_not_load_fails(bundle, options, verify, monkeypatch
     assert bundle.read_json(RECORD)["passed"] is False
 
 
-def test_a_full_gpu_is_no_verdict(bundle, options, verify, monkeypatch):
-    build_trtllm(bundle, **options)
+def test_a_full_gpu_is_no_verdict(bundle, build, options, verify, monkeypatch):
+    build(**options)
     monkeypatch.setenv("FAKE_TRTLLM_FAULT", "memory")
     with pytest.raises(MachineError, match="out of memory"):
         verify(**options)
     assert bundle.read_json(RECORD)["passed"] is None
 
 
-def test_steps_beyond_the_context_are_left_out(bundle, options, verify):
+def test_steps_beyond_the_context_are_left_out(bundle, build, options, verify):
     for max_context, statuses in ((40, ["pass", "pass"]), (39, ["not run"])):
-        build_trtllm(bundle, **options | {"max_context": max_context})
+        build(**options | {"max_context": max_context})
         assert [check.status for check in verify(**options | {"max_context": max_context})] == statuses
     assert bundle.read_json(RECORD)["passed"] is None
+
+
+def test_a_build_that_fails_is_reported_and_is_no_verdict(bundle, options, verify, monkeypatch):
+    monkeypatch.setenv("FAKE_TRTLLM_FAULT", "build")
+    (check,) = verify(**options)
+    assert check.status == "not run" and "out of memory" in check.reason
+    assert not bundle.has("engines")
+
+
+def test_a_verdict_of_the_first_release_still_holds(bundle, engine, options, verify):
+    verify(**options)
+    kept = "graph", "rung", "graph_sha256", "device", "library", "plan", "plan_sha256", "passed", "checks"
+    released = {field: bundle.read_json(RECORD)[field] for field in kept}
+    bundle.write_json(
+        RECORD, released | {"config_sha256": bundle.sha256("talker-trtllm/config.json"), "limits": LIMITS}
+    )
+    assert engine(**options).current().passed
+    assert engine(**options | {"max_batch": 8}).current() is None

@@ -10,7 +10,7 @@ from cosyexport.benchmark import fixed as bench
 from cosyexport.benchmark.clients import measure_load
 from cosyexport.benchmark.roofline import Ceilings
 from cosyexport.cli.benchmarking import _lines
-from cosyexport.models.as_graphs import FUNCTIONS
+from cosyexport.models import as_graphs
 
 
 @pytest.mark.slow
@@ -48,7 +48,7 @@ def test_the_floors_count_the_products_that_the_reference_does(fp32_bundle):
     reference, ceilings = contents.reference(), Ceilings(bytes_per_s=1e3, flops=1e3, weight_bytes=1)
     sample = next(sample.tensors for sample in contents.cases.samples("vocoder") if sample.tensors["lengths"] == 67)
     with FlopCounterMode(display=False) as counter:
-        FUNCTIONS["vocoder"](reference, sample["mel"], sample["source"], sample["lengths"])
+        as_graphs.vocoder(reference, sample["mel"], sample["source"], sample["lengths"])
     assert 0.8 < ceilings.vocoder_ms(contents.dims, 67) / counter.get_total_flops() <= 1
     read = (weight for name, weight in reference.talker.named_parameters() if weight.ndim == 2 and "embed" not in name)
     assert ceilings.talker_ms(contents.dims) == sum(weight.numel() for weight in read)

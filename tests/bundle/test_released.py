@@ -13,12 +13,12 @@ from user_commands import run
 
 from cosyexport import Synthesizer
 from cosyexport.artifacts.contents import CONFIG, Contents
-from cosyexport.artifacts.graph import read_record
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
+from cosyexport.artifacts.verdict import read_verdict
 from cosyexport.bundle.manifest import FORMAT_VERSION
 from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.runtime.voices.frontend import Frontend
-from cosyexport.validators.cases.store import SCENES
+from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.checks import relative_error
 
 # Published reports hold such digests, so their recipe may never change within a version.
@@ -75,27 +75,27 @@ def test_it_verifies_and_speaks(released):
 
 def test_its_frontend_still_gives_its_cases(released):
     voice = Frontend(released.bundle.path("frontend"), released.dims).voice(RECORDING, TRANSCRIPT)
-    scene = released.cases.samples(SCENES)[0].tensors
-    assert voice.text_ids[:10].tolist() == scene["ids"][1:11].tolist()
-    assert np.allclose(voice.speaker, scene["voice_speaker"], atol=1e-3)
+    utterance = released.cases.samples(PIPELINE)[0].tensors
+    assert voice.text_ids[:10].tolist() == utterance["ids"][1:11].tolist()
+    assert np.allclose(voice.speaker, utterance["voice_speaker"], atol=1e-3)
 
 
 def test_its_weights_still_give_its_cases(released):
     """They are what a lower rung is exported from, on a GPU where the first one fails."""
     reference, talker = released.reference(), released.cases.samples("talker")[0].tensors
-    scene = released.cases.samples(SCENES)[0].tensors
-    tokens = torch.cat([scene["voice_tokens"], scene["tokens"]])
+    utterance = released.cases.samples(PIPELINE)[0].tensors
+    tokens = torch.cat([utterance["voice_tokens"], utterance["tokens"]])
     for actual, expected in (
         (reference.talker(talker["ids"], talker["steps"]), talker["logits"]),
-        (reference.flow(tokens, scene["voice_mel"], scene["voice_speaker"], False), scene["mel"]),
-        (reference.hift.decoder(scene["mel"][None], scene["source"][None])[0], scene["audio"]),
+        (reference.flow(tokens, utterance["voice_mel"], utterance["voice_speaker"], False), utterance["mel"]),
+        (reference.hift.decoder(utterance["mel"][None], utterance["source"][None])[0], utterance["audio"]),
     ):
         assert relative_error(actual, expected) < 1e-4
 
 
 def test_its_verdicts_still_name_its_graphs(released):
     for name in records(released):
-        record = read_record(released, name)
+        record = read_verdict(released.bundle, name)
         if spec := released.specs.get(record.graph):
             assert record.graph_sha256 == released.digest(released.graph_files(spec, spec.rung(record.rung)))
 
@@ -106,7 +106,7 @@ def test_what_is_written_today_is_the_newest_format(newest):
     assert bundle.manifest.to_json().encode() == (bundle.root / "manifest.json").read_bytes()
     assert newest.options.to_json() == bundle.manifest.options
     assert dims_to_json(newest.dims) == bundle.read_json(CONFIG)
-    assert {name: read_record(newest, name).to_json() for name in records(newest)} == records(newest)
+    assert {name: read_verdict(newest.bundle, name).to_json() for name in records(newest)} == records(newest)
 
 
 def test_the_docs_give_every_field_and_the_digests_recipe(newest):

@@ -13,7 +13,6 @@ from huggingface_hub import constants
 from user_commands import copy_bundle, refused, run
 
 from cosyexport import CosyExportError, Synthesizer
-from cosyexport.artifacts.ladder import Verdicts
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import pull as pulling
 from cosyexport.commands import verify
@@ -90,7 +89,7 @@ def test_pull_verifies_what_has_no_verdict_here_and_refuses_what_has_failed(hub,
 def test_a_pull_on_a_gpu_brings_the_cpus_verdicts_too(hub, monkeypatch):
     """`verify` reads them, and must work once the network has gone."""
     monkeypatch.setattr(verify, "available_backends", lambda *_: [FakeGpu(), OnnxRuntime(CPU_DEVICE)])
-    monkeypatch.setattr(pulling, "ready_verdicts", lambda *_: Verdicts({}))
+    monkeypatch.setattr(pulling, "ready_verdicts", lambda *_: {})
     run("pull", REPO)
     assert f"engines/{KEY}/flow.json" in hub.downloads()
 

@@ -17,7 +17,7 @@ from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.engines.kernels.talker import sampler
 from cosyexport.engines.kernels.talker.decoder import FusedDecoder, Plan, Tiling
 from cosyexport.exporters.kernel_weights.talker import pack_talker
-from cosyexport.models.as_graphs import FUNCTIONS
+from cosyexport.models import as_graphs
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.reference import Reference
 from cosyexport.models.talker import Talker
@@ -77,7 +77,7 @@ def prepare(reference, inputs, plan=QUICK):
     """The decoder, the reference's outputs, and its peaks."""
     peaks = Peaks()
     with peaks.measuring(reference.talker, "talker"):
-        expected = FUNCTIONS["talker"](reference, *inputs.values())
+        expected = as_graphs.talker(reference, *inputs.values())
     spec = runtime_graphs(reference.dims, Limits(max_batch=32))["talker"]
     weights = pack_talker(reference.talker, peaks.within("talker"))
     return FusedDecoder(spec, reference.dims.talker, weights, DEVICE, plan), expected, peaks

@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.utterances import BUILT_IN, make_scenes
+from cosyexport.artifacts.registry import REGISTRY, export_graph, graph_samples, graph_trials
+from cosyexport.artifacts.utterances import BUILT_IN, make_utterances
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.checkpoint.standin import config as standin_config
 from cosyexport.checkpoint.standin.write import write_standin
@@ -16,17 +17,17 @@ from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.exporters.onnx import dit, flow
-from cosyexport.exporters.onnx.graphs import MODULES, export_graph, usable_rungs
+from cosyexport.exporters.onnx.ladder import usable_rungs
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.rungs import FP16, FP16_CENTRED, FP16_GUARDED, FP16_UPCAST, FP32, FP32_SPLIT
 from cosyexport.profiles.spec import Limits
 from cosyexport.runtime.talker.decode_batch import Embeddings
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
-from cosyexport.validators.cases.make import make_cases
+from cosyexport.validators.cases.make import run_utterances
 from cosyexport.validators.cases.store import Cases, write_cases
 from cosyexport.validators.checks import Subject
-from cosyexport.validators.compare.graphs import check_graph, graph_tolerance, graph_trials
+from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
 from cosyexport.validators.reports.report import Report, table
 
 
@@ -42,14 +43,15 @@ class Bench:
         reference = Reference(checkpoint.dims, checkpoint.weights)
         specs = runtime_graphs(checkpoint.dims, Limits(121, 3, 128))
         write_frontend(checkpoint, folder)
-        scenes = make_scenes(BUILT_IN, reference, specs, Frontend(folder, checkpoint.dims))
-        write_cases(folder, *make_cases(reference, specs, scenes))
+        utterances = make_utterances(BUILT_IN, reference, specs, Frontend(folder, checkpoint.dims))
+        whole, peaks = run_utterances(reference, utterances, specs["talker"].longest("context"))
+        write_cases(folder, {"pipeline": whole, **graph_samples(reference, specs, whole)}, peaks)
         return cls(reference, specs, Cases(folder))
 
     def untraced(self, name, rung):
         """The graph's module, run by PyTorch, whose fp16 overflows as an engine's does."""
         spec = self.specs[name]
-        module = MODULES[name](self.reference, spec, rung, self.cases.peaks.within(spec.network))
+        module = REGISTRY[name].module(self.reference, spec, rung, self.cases.peaks.within(spec.network))
         runner = TorchRunner(spec, lambda *inputs: module(*inputs)[: len(spec.outputs)], CPU)
         runner.rung = rung
         return runner

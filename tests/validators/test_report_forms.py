@@ -20,7 +20,7 @@ from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import FAMILIES
 from cosyexport.files import without_paths
 from cosyexport.models.peaks import Peaks
-from cosyexport.validators.cases.store import SCENES
+from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.checks import Subject, Tolerance
 from cosyexport.validators.reports.charts import headrooms
 from cosyexport.validators.reports.html_report import render_html
@@ -140,10 +140,10 @@ def test_the_page_shows_and_plays_everything(visit, fp16_bundle):
 
 def test_markup_stays_text_in_the_page(visit, fp16_bundle, tmp_path):
     contents, text = Contents.open(fp16_bundle), MARKUP + "\0\ud800"
-    manifest, scene = contents.bundle.manifest, replace(contents.cases.samples(SCENES)[0], label=text)
+    manifest, utterance = contents.bundle.manifest, replace(contents.cases.samples(PIPELINE)[0], label=text)
     manifest = replace(manifest, source=replace(manifest.source, name=MARKUP, revision=MARKUP), tools={MARKUP: MARKUP})
-    report = report_of(text, {"onnxruntime": np.full(len(scene.tensors["audio"]), np.nan, dtype=np.float32)})
-    html = render_html(report, manifest, {"flow": Peaks({"blocks.0.q:in": 7e4})}, scene, contents.dims.mel)
+    report = report_of(text, {"onnxruntime": np.full(len(utterance.tensors["audio"]), np.nan, dtype=np.float32)})
+    html = render_html(report, manifest, {"flow": Peaks({"blocks.0.q:in": 7e4})}, utterance, contents.dims.mel)
     (tmp_path / "parity.html").write_text(html, encoding="utf-8")
     page = visit(tmp_path / "parity.html")
     assert page.title() == page.inner_text("h1") == f"Parity of {MARKUP}: fail"

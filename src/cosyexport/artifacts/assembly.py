@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 
 from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.registry import REGISTRY
 from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.engines.runner import Runner
-from cosyexport.models.as_graphs import FUNCTIONS
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.runtime.pipeline import Pipeline
@@ -20,7 +20,8 @@ from cosyexport.runtime.talker.sampling import Sampler, sample
 def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], batch_invariant: bool = False) -> Pipeline:
     """The runtime on plain PyTorch."""
     runners = {
-        name: TorchRunner(spec, partial(FUNCTIONS[name], reference), reference.device) for name, spec in specs.items()
+        name: TorchRunner(spec, partial(REGISTRY[name].reference, reference), reference.device)
+        for name, spec in specs.items()
     }
     tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
     talker = TalkerEngine(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))

@@ -20,6 +20,7 @@ from cosyexport.bundle.store import Bundle
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.checkpoint.config.dims_json import dims_from_json
 from cosyexport.errors import CosyExportError
+from cosyexport.exporters.onnx.ladder import usable_rungs
 from cosyexport.files import disk_errors
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
@@ -57,6 +58,10 @@ class Options:
 
 def weights_file(network: str) -> str:
     return f"weights/{network}.safetensors"
+
+
+def cases_file(name: str) -> str:
+    return f"cases/{name}.safetensors"
 
 
 def graph_file(spec: GraphSpec, rung: Rung) -> str:
@@ -113,8 +118,23 @@ class Contents:
         return dims_from_json(self.bundle.read_json(CONFIG))
 
     @cached_property
-    def specs(self) -> dict[str, GraphSpec]:
+    def declared(self) -> dict[str, GraphSpec]:
+        """The graphs that this release would export for the model."""
         return runtime_graphs(self.dims, self.options.limits)
+
+    @property
+    def specs(self) -> dict[str, GraphSpec]:
+        """The bundle's own graphs: those whose cases its manifest lists. An older bundle may lack some."""
+        if "runtime" not in self.options.parts:
+            return {}
+        return {name: spec for name, spec in self.declared.items() if cases_file(name) in self.bundle.manifest.files}
+
+    def ladder(self, spec: GraphSpec) -> tuple[Rung, ...]:
+        return usable_rungs(spec, self.options.precision, self.cases.peaks)
+
+    def is_deferred(self, part: str) -> bool:
+        """Whether the bundle was pulled without this part."""
+        return any(map(self.bundle.is_deferred, self.bundle.listed(part)))
 
     @cached_property
     def cases(self) -> Cases:

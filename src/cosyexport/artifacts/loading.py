@@ -10,14 +10,17 @@ from pathlib import Path
 import torch
 
 from cosyexport.artifacts.assembly import bundle_pipeline
+from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import open_graphs
-from cosyexport.artifacts.kernels import WEIGHTS, FusedTalker, fused_name, fused_passes, fused_vocoder
-from cosyexport.artifacts.ladder import ready_verdicts
+from cosyexport.artifacts.kinds.graph import Engines, Graph
+from cosyexport.artifacts.kinds.kernels import FusedKernels
+from cosyexport.artifacts.settle import Artifact
+from cosyexport.artifacts.verdict import Verdict
 from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.checkpoint.hub.ids import is_hub_id
+from cosyexport.engines.backend import Backend
 from cosyexport.engines.backends import available_backends
-from cosyexport.engines.runner import memory_errors
+from cosyexport.engines.runner import Runner, memory_errors
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
 from cosyexport.runtime.pipeline import Pipeline
@@ -57,28 +60,46 @@ def load_runtime(
     contents.require_runtime()
     contents.bundle.check_sizes()
     contents.bundle.check(["frontend", "graphs", "cases", f"engines/{chosen.key}"])  # the rest when it is read
-    verdicts = ready_verdicts(contents, chosen)
-    verdicts.require_pass(chosen)
+    verdicts = _verified(contents, chosen, fused=backend == "auto", local_talker=talker_url is None)
     frontend = Frontend(contents.bundle.path("frontend"), contents.dims, chosen.device.index)
     remote = None
     if talker_url is not None:
         options = {"model": talker_model, "api_key": talker_api_key}
         remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
-    records = {name: verdicts.records[name] for name in contents.specs if name != "talker" or remote is None}
-    offered = [name for name in WEIGHTS if name in records and backend == "auto"]
-    # A remote talker's server may hold the memory that the local one would take during a check.
-    fused = [name for name in offered if fused_passes(contents, chosen, verdicts.records, name, remote is None)]
-    runners = {"vocoder": fused_vocoder(contents, chosen.device)} if "vocoder" in fused else {}
-    runners |= open_graphs(contents, chosen, {name: records[name] for name in records if name not in runners})
-    sampler: Sampler = sample
-    if "talker" in fused:
-        runners["talker"] = talker = FusedTalker(contents, runners["talker"])
-        sampler = talker.sampler
-    precisions = {name: record.rung for name, record in records.items()}
-    precisions |= {fused_name(name): runners[name].rung.name for name in fused}
+    runners, sampler = _open(verdicts)
+    precisions = {artifact.name: verdict.rung for artifact, verdict in verdicts.items()}
     pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
     log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
     return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions)
+
+
+def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: bool) -> dict[Artifact, Verdict]:
+    """The graphs and the fused kernels that will run."""
+    artifacts = runtime_artifacts(contents, backend, fused)
+    if local_talker:
+        verdicts = ready_verdicts(artifacts)
+    else:  # its server may hold the memory that the local talker would take during the kernels' check
+        verdicts = ready_verdicts(runtime_artifacts(contents, backend, fused=False))
+        for kernels in artifacts:
+            if isinstance(kernels, FusedKernels) and kernels.spec.stage != "talker" and not kernels.why_not():
+                if verdict := kernels.current():
+                    verdicts[kernels] = verdict
+                else:
+                    log.warning("%s is not used until `cosyexport verify` has checked it here.", kernels.name)
+    return {
+        artifact: verdict
+        for artifact, verdict in verdicts.items()
+        if isinstance(artifact, Graph | FusedKernels)
+        and verdict.passed
+        and (local_talker or artifact.spec.stage != "talker")
+    }
+
+
+def _open(artifacts: Collection[Artifact]) -> tuple[dict[str, Runner], Sampler]:
+    engines = Engines(artifact for artifact in artifacts if isinstance(artifact, Graph))
+    fused = [artifact.open(engines) for artifact in artifacts if isinstance(artifact, FusedKernels)]
+    runners = {name: runner for kernels in fused for name, runner in kernels.runners.items()}
+    return engines.beside(runners), next((kernels.sampler for kernels in fused if kernels.sampler), sample)
 
 
 def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys: Collection[str] = ()) -> Contents:

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.ladder import own_stream
 from cosyexport.artifacts.loading import Runtime
 from cosyexport.bundle.versions import tool_versions
 from cosyexport.engines.backends import Backend
-from cosyexport.engines.runner import Runner
+from cosyexport.engines.runner import Runner, own_stream
 from cosyexport.runtime.cuda_graphs import CudaGraphs
 
 ESTIMATOR_FRAMES = 500, 3000

@@ -32,6 +32,8 @@ def additions(base: Manifest, other: Manifest, keys: Iterable[str], read: Callab
     ours = _rungs(base)
     theirs = _rungs(other)
     files = {name: entry for rung in theirs.keys() - ours.keys() for name, entry in theirs[rung].items()}
+    new_graphs = {graph for graph, _ in theirs} - {graph for graph, _ in ours}  # `build` adds them to an older bundle
+    files |= other.under(*(f"cases/{graph}.safetensors" for graph in new_graphs))
     engines = other.under(*(f"engines/{key}" for key in keys))
     differing = {rung for rung in theirs.keys() & ours.keys() if theirs[rung] != ours[rung]}
     for relative, verdict in read_verdicts(engines if differing else (), read).items():

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from cosyexport.artifacts.cases import make_cases
+from cosyexport.artifacts.catalog import export_jobs
 from cosyexport.artifacts.contents import CONFIG, EMBEDDINGS, Contents, Options, weights_file
-from cosyexport.artifacts.estimator import warn_of_stock_estimator
-from cosyexport.artifacts.graph import export_rung, ladder_of
-from cosyexport.artifacts.ladder import NETWORK_FILES
-from cosyexport.artifacts.reuse import carry_engines
-from cosyexport.artifacts.talker_folders import TALKER_POSITIONS, consumer_parts
-from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, make_scenes, read_rows
+from cosyexport.artifacts.kinds.estimator import warn_of_stock_estimator
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, read_rows, rows_digest
+from cosyexport.artifacts.verdict import source_digest
 from cosyexport.bundle.manifest import Source
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
@@ -26,18 +24,17 @@ from cosyexport.bundle.versions import tool_versions
 from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
-from cosyexport.engines.runner import memory_errors
+from cosyexport.commands.reuse import keep_engines, keep_exports, open_previous, unchanged_networks
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
-from cosyexport.jobs import Job, run_jobs
+from cosyexport.jobs import run_jobs
 from cosyexport.models.talker import embedding_tables
 from cosyexport.progress import step
-from cosyexport.runtime.text.lists import Row
 from cosyexport.runtime.voices.frontend import VOICES, Frontend, write_frontend
 from cosyexport.runtime.voices.named import write_named_voices
-from cosyexport.validators.cases.make import make_cases, make_network_cases
-from cosyexport.validators.cases.store import SCENES, write_cases
-from cosyexport.validators.compare.estimator import estimator_samples
+
+# The code that decides what a graph, a case or a file for another runtime holds.
+EXPORTER_SOURCES = "models/*.py", "exporters/**/*.py", "profiles/*.py", "validators/**/*.py", "artifacts/**/*.py"
 
 
 @dataclass(frozen=True)
@@ -54,12 +51,13 @@ class Export:
 
 def export_bundle(export: Export) -> Contents:
     with exporting(export) as contents:
+        finish_export(contents)
         return contents
 
 
 @contextmanager
 def exporting(export: Export) -> Iterator[Contents]:
-    """Yields the exported bundle, which replaces the destination if the block succeeds."""
+    """Yields the bundle with its weights and cases, for the block to finish. It then replaces the destination."""
     rows = read_rows(export.cases)
     checkpoint = open_checkpoint(export.model, revision=export.revision, source=export.source, **export.swaps)
     _check_apart(checkpoint, export.destination)
@@ -67,14 +65,15 @@ def exporting(export: Export) -> Iterator[Contents]:
     source = Source(
         checkpoint.name, checkpoint.is_hub_id and not export.swaps, checkpoint.revision, checkpoint.hashes()
     )
-    with stage_bundle(export.destination, source, export.options.to_json(), tool_versions()) as bundle:
+    tools = tool_versions() | {"exporter": source_digest(EXPORTER_SOURCES)[:12]}
+    with stage_bundle(export.destination, source, export.options.to_json(), tools) as bundle:
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
-        _write_cases(contents, rows, export.device)
+        old = open_previous(export.destination)
+        kept = make_cases(contents, rows, export.device, old, unchanged_networks(old, contents, rows_digest(rows)))
         warn_of_stock_estimator(checkpoint, contents)
-        run_jobs(_export_jobs(contents))
-        contents.reload()
-        carry_engines(export.destination, contents)
+        if old is not None:
+            _take_over(old, contents, kept)
         yield contents
 
 
@@ -102,32 +101,17 @@ def _copy_checkpoint(checkpoint: Checkpoint, bundle: Bundle, with_embeddings: bo
             write_named_voices({DEMO: voice}, scratch / "frontend" / VOICES)
 
 
-@memory_errors()
-def _write_cases(contents: Contents, rows: list[Row], device: torch.device) -> None:
-    with step("Making the parity cases"), contents.bundle.adding() as scratch:
-        reference = contents.reference(device)
-        scenes = make_scenes(rows, reference, contents.specs, Frontend(contents.bundle.path("frontend"), contents.dims))
-        if "runtime" in contents.options.parts:
-            samples, peaks = make_cases(reference, contents.specs, scenes)
-        else:
-            networks = sorted({part.network for part in consumer_parts(contents).values()})
-            samples, peaks = make_network_cases(reference, contents.specs, scenes, networks, TALKER_POSITIONS)
-        if "estimator" in contents.options.parts:
-            samples["estimator"] = estimator_samples(reference.flow, samples[SCENES][0], peaks)
-        write_cases(scratch / "cases", samples, peaks)
-    del reference
-    torch.cuda.empty_cache()
+def finish_export(contents: Contents, only: Collection[str] | None = None) -> None:
+    """Write the graphs and the other parts that the bundle still lacks."""
+    jobs = [job for name, job in export_jobs(contents).items() if only is None or name in only]
+    run_jobs(list(dict.fromkeys(jobs)))
+    contents.reload()
 
 
-def _export_jobs(contents: Contents) -> list[Job]:
-    jobs = []
-    for name, spec in contents.specs.items() if "runtime" in contents.options.parts else ():
-        gigabytes = contents.gigabytes(NETWORK_FILES[name]) if name in NETWORK_FILES else 0.1
-        jobs.append(
-            Job(
-                f"The export of the {name} graph",
-                partial(export_rung, contents, name, ladder_of(contents, spec)[0]),
-                gigabytes,
-            )
-        )
-    return jobs + [job for part in consumer_parts(contents).values() for job in part.export_jobs(contents)]
+def _take_over(old: Contents, new: Contents, networks: Collection[str]) -> None:
+    keep_exports(old, new, networks)
+    # From the same weights, another exporter or other cases may well give the same graph, whose plans are then good.
+    files = old.bundle.manifest.files.items() & new.bundle.manifest.files.items()
+    same = {name for name, _ in files}
+    finish_export(new, [name for name, spec in new.specs.items() if weights_file(spec.weights) in same])
+    keep_engines(old, new)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.graph import Slot
-from cosyexport.artifacts.trtllm import trtllm_key
+from cosyexport.artifacts.kinds.graph import Graph
+from cosyexport.artifacts.kinds.trtllm import trtllm_key
 from cosyexport.bundle.evidence import REPORT, present_verdicts
 from cosyexport.bundle.hub.pull import Cache
 from cosyexport.bundle.store import Bundle
@@ -84,6 +84,6 @@ def _engines(contents: Contents, backends: list[Backend]) -> list[dict[str, Any]
 
 def _graph(contents: Contents, record: dict[str, Any], backend: Backend | None) -> dict[str, Any]:
     name, verdict = record.get("graph"), VERDICTS.get(record["passed"], "not run")
-    if backend and name in contents.specs and verdict != "not run" and not Slot(contents, backend, name).verdict():
+    if backend and name in contents.specs and verdict != "not run" and not Graph(contents, backend, name).current():
         verdict = "stale"
     return {"rung": record.get("rung"), "verdict": verdict, "stepped_down": record.get("stepped_down", [])}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cosyexport.artifacts import trtllm
+from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.ladder import ready_verdicts
+from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine, trtllm_key
 from cosyexport.bundle.hub.origin import read_origin
 from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.bundle.manifest import MANIFEST
 from cosyexport.bundle.store import Bundle
-from cosyexport.commands.verify import Target, build_bundle, verify_bundle
+from cosyexport.commands.verify import Target
 from cosyexport.errors import CosyExportError, ParityError
 from cosyexport.progress import log
 
@@ -28,13 +28,15 @@ def check_not_another_bundle(destination: Path, repo: str) -> None:
 
 def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str | None, everything: bool) -> Contents:
     """Engines that came without a verdict for this machine, or did not come, are built and verified."""
-    backends, trtllm_key = target.backends(), trtllm.trtllm_key(target.trtllm_build)
+    backends = target.backends()
+    trtllm = trtllm_key(target.trtllm_build)
 
     def prepare(contents: Contents) -> None:
-        if "runtime" in contents.options.parts:
-            ready_verdicts(contents, backends[0]).require_pass(backends[0])
-        if trtllm_key and contents.bundle.has(trtllm.PART):
-            _prepare_trtllm(contents, target, f"engines/{trtllm_key}/{trtllm.RECORD}")
+        artifacts = runtime_artifacts(contents, backends[0], fused=False)
+        if trtllm and contents.bundle.has(TrtLlmEngine.name):
+            artifacts.append(TrtLlmEngine(contents, target.trtllm_build, needs=list(artifacts)))
+        if artifacts:
+            ready_verdicts(artifacts)
 
     def vet(bundle: Bundle) -> None:
         try:
@@ -43,23 +45,11 @@ def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str
             raise ParityError(f"{destination} is left as it was: pull into a new folder to look. {error}") from error
 
     # The slower back ends have verdicts and no plans. With those here, `verify` needs no network.
-    keys = [key for key in (*(backend.key for backend in backends), trtllm_key) if key]
+    keys = [key for key in (*(backend.key for backend in backends), trtllm) if key]
     bundle = pull_bundle(repo, destination, revision=revision, engine_keys=keys, everything=everything, vet=vet)
     prepare(contents := Contents(bundle))
     if "runtime" in contents.options.parts:
         log.info("It has passed parity with %s.", backends[0])
-    if left := [
-        part for part in contents.options.parts if any(map(contents.bundle.is_deferred, contents.bundle.listed(part)))
-    ]:
+    if left := list(filter(contents.is_deferred, contents.options.parts)):
         log.info("Not fetched: %s. `pull --everything` fetches them.", ", ".join(left))
     return contents
-
-
-def _prepare_trtllm(contents: Contents, target: Target, record: str) -> None:
-    bundle = contents.bundle
-    build_bundle(contents, target)
-    if bundle.read_json(record)["passed"] is None:
-        bundle.fetch(bundle.listed(trtllm.PART))
-        verify_bundle(contents, target)
-    if bundle.read_json(record)["passed"] is False:
-        raise ParityError(f"The {trtllm.PART} engine failed parity. See {record} in the bundle.")

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import PurePosixPath
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.failures import remove_stale_failures
+from cosyexport.artifacts.kinds.graph import FAILURES
 from cosyexport.bundle.evidence import REPORT
 from cosyexport.bundle.store import Bundle
-from cosyexport.validators.cases.store import SCENES
+from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.reports.html_report import render_html
 from cosyexport.validators.reports.junit_report import render_junit
 from cosyexport.validators.reports.markdown_report import render_markdown
 from cosyexport.validators.reports.report import Report
 
 
-def write_reports(contents: Contents, report: Report) -> None:
-    """In one commit, so that the files never disagree."""
-    bundle, model = contents.bundle, contents.bundle.manifest.source.name
+def write_reports(contents: Contents, report: Report, keys: Mapping[str, str]) -> None:
+    """In one commit, so that the files never disagree. `keys` has each back end's, by its name."""
+    bundle = contents.bundle
+    model = bundle.manifest.source.name
     forms = {
         ".json": _json(bundle, report).encode("utf-8"),
         ".xml": render_junit(report, model),
@@ -30,7 +32,9 @@ def write_reports(contents: Contents, report: Report) -> None:
         (scratch / PurePosixPath(REPORT).parent).mkdir()
         for suffix, content in forms.items():
             (scratch / REPORT).with_suffix(suffix).write_bytes(content)
-    remove_stale_failures(bundle, report.checks)
+    saved = {f"{FAILURES}/{keys[check.backend]}/{check.graph}" for check in report.checks if check.replay}
+    if stale := [name for name in bundle.listed(FAILURES) if str(PurePosixPath(name).parent) not in saved]:
+        bundle.remove(stale)
 
 
 def _json(bundle: Bundle, report: Report) -> str:
@@ -47,8 +51,8 @@ def _json(bundle: Bundle, report: Report) -> str:
 
 
 def _html(contents: Contents, report: Report) -> str:
-    narrow = [spec for spec in contents.specs.values() if any(rung.dtype == "float16" for rung in spec.ladder)]
+    narrow = [spec for spec in contents.declared.values() if any(rung.dtype == "float16" for rung in spec.ladder)]
     peaks = {spec.name: contents.cases.peaks.within(spec.network) for spec in narrow}
     peaks = {graph: own for graph, own in peaks.items() if own.values}  # a network that no part has was not run
-    scene = contents.cases.samples(SCENES)[0] if "runtime" in contents.options.parts else None
-    return render_html(report, contents.bundle.manifest, peaks, scene, contents.dims.mel)
+    utterance = contents.cases.samples(PIPELINE)[0] if "runtime" in contents.options.parts else None
+    return render_html(report, contents.bundle.manifest, peaks, utterance, contents.dims.mel)

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cosyexport.artifacts import kernels as fused
+from cosyexport.artifacts.cases import add_new_cases
+from cosyexport.artifacts.catalog import all_artifacts, export_jobs, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.estimator import estimator_notes
-from cosyexport.artifacts.graph import Record, ladder_of
-from cosyexport.artifacts.ladder import Verdicts, graph_jobs, settle_pipeline, weights_gigabytes
-from cosyexport.artifacts.talker_folders import TALKER_POSITIONS, consumer_parts
-from cosyexport.artifacts.trtllm import build_trtllm, verify_trtllm
+from cosyexport.artifacts.kinds.graph import Engine
+from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
+from cosyexport.artifacts.settle import Artifact, settle_all
+from cosyexport.artifacts.verdict import Verdict
 from cosyexport.bundle.manifest import MANIFEST
 from cosyexport.bundle.staging import stage_bundle
-from cosyexport.commands.explain import audio_despite_failure, explain_report
-from cosyexport.commands.export import Export, exporting
+from cosyexport.commands.explain import explain_report, first_audio
+from cosyexport.commands.export import Export, exporting, finish_export
 from cosyexport.commands.reports import write_reports
 from cosyexport.engines.backends import CPU, Backend, available_backends, check_machine, why_no_tensorrt
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, MachineError
 from cosyexport.files import real_folder
-from cosyexport.jobs import Job, run_jobs
+from cosyexport.profiles.estimator import PART as ESTIMATOR
+from cosyexport.profiles.estimator import estimator_files
 from cosyexport.progress import log
 from cosyexport.validators.checks import Check, Subject
 from cosyexport.validators.reports.report import Report
 
+CPU_SPARED = "The GPU passed, so the slow CPU checks were left out. `cosyexport verify --device cpu` runs them."
 CPU_CAVEAT = (
     "Nothing ran on a GPU. ONNX Runtime computes most fp16 operators in float32 on the CPU, "
     "so this pass says nothing of fp16 overflow in an engine: engines are verified on their GPU before they first run."
@@ -43,124 +46,85 @@ class Target:
     require: tuple[str, ...] = ()  # back ends whose "not run" is a failure
     explain: bool = False  # find the first block that diverges
 
+    def __post_init__(self) -> None:
+        if self.trtllm_build is not None and shutil.which(self.trtllm_build) is None:
+            raise CosyExportError(f"{self.trtllm_build} was not found. Give --trtllm-build the program's path.")
+
     def backends(self) -> list[Backend]:
         check_machine(self.backend, self.device)
         return available_backends(self.backend, self.device)
 
 
 def build_bundle(contents: Contents, target: Target) -> None:
-    """Build the plans that are missing or stale."""
+    """Build the plans that are missing or stale, and add the graphs that an older bundle lacks."""
     backend = target.backends()[0]
-    if "runtime" in contents.options.parts:
-        with contents.settling():
-            run_jobs(graph_jobs(contents, backend, list(contents.specs), verify=False))
-        contents.reload()
-        log.info("The engines for %s are up to date.", backend)
-    _build_trtllm(contents, target)
-
-
-def _build_trtllm(contents: Contents, target: Target) -> None:
-    limits = contents.options.limits
-    build_trtllm(
-        contents.bundle, program=target.trtllm_build, max_batch=limits.max_batch, max_context=limits.max_context
-    )
-
-
-def verify_bundle(contents: Contents, target: Target) -> Report:
-    """Check every artifact on every back end that can run here, and write the reports."""
     with contents.settling():
-        return _verify(contents, target)
+        add_new_cases(contents, backend.device)
+        artifacts = all_artifacts(contents, [backend], target.trtllm_build)
+        verdicts = settle_all([a for a in artifacts if isinstance(a, Engine | TrtLlmEngine)], check=False)
+    for check in (check for verdict in verdicts.values() for check in verdict.checks):
+        log.info("%s engine: not run. %s", check.graph, check.reason)
+    log.info("All that %s needs is up to date.", backend)
 
 
-def _verify(contents: Contents, target: Target) -> Report:
-    backends, report = target.backends(), Report()
-    contents.bundle.check([name for name in contents.bundle.listed() if not name.startswith("reports/")])
-    names = list(contents.specs) if "runtime" in contents.options.parts else []
-    graphs = [(backend, graph_jobs(contents, backend, names, verify=True)) for backend in backends if names]
-    wholes = [_pipeline_job(contents, *settling) for settling in graphs]
-    fusing = _fused_jobs(contents, backends[0], wholes[0]) if names and backends[0].runs_on_torch_streams else []
-    parts = _part_jobs(contents, backends, report)
-    # Small jobs would otherwise keep a large one waiting for memory.
-    largest_first = sorted((job for _, some in graphs for job in some), key=lambda job: -job.gigabytes)
-    jobs = [*largest_first, *wholes, *fusing, *parts]
-    results = dict(zip(jobs, run_jobs(jobs), strict=True))
-    contents.reload()
-    for backend, job in zip(backends, wholes, strict=False):
-        _add_verdicts(report, contents, backend, results[job])
-    report.notes += estimator_notes(contents)
-    report.checks += [check for job in fusing for check in results[job]]
-    report.checks += _tensorrt_not_run(contents, target, backends, names)
-    report.checks += [check for job in parts for check in results[job]] + _check_trtllm(contents, target)
-    report.checks = _required(report.checks, target.require)
-    report.backends = [{"name": b.name, "library": b.library, "device": b.device_name} for b in backends]
-    if all(backend.device == CPU for backend in backends):
-        report.notes.append(CPU_CAVEAT)
-    if target.explain:
-        report.explanations = explain_report(contents, backends, report)
-    write_reports(contents, report)
+def verify_bundle(contents: Contents, target: Target, again: bool = True) -> Report:
+    """Check every artifact, and write the reports. Without `again`, verdicts that still hold are kept."""
+    with contents.settling():
+        contents.bundle.check([name for name in contents.bundle.listed() if not name.startswith("reports/")])
+        backends, spared = _backends_to_check(target)
+        artifacts = all_artifacts(contents, backends, target.trtllm_build)
+        verdicts = settle_all(artifacts, again=again, exports=export_jobs(contents))
+        if spared and any(verdict.passed is False for verdict in verdicts.values()):
+            # The CPU tells a wrong graph from a wrong engine.
+            backends.append(spared.pop())
+            verdicts |= settle_all(runtime_artifacts(contents, backends[-1]), again=again)
+        report = _report(contents, backends, verdicts)
+        for backend in spared:
+            report.checks += _not_run(contents, backend.name, CPU_SPARED)
+        if all(backend.name != "tensorrt" for backend in backends):
+            reason = why_no_tensorrt() or f"Left out by {'--device' if target.device == 'cpu' else '--backend'}."
+            report.checks += _not_run(contents, "tensorrt", reason)
+        report.checks = _required(report.checks, target.require)
+        if target.explain:
+            report.explanations = explain_report(contents, backends, report)
+        write_reports(contents, report, {backend.name: backend.key for backend in backends})
     return report
 
 
-def _pipeline_job(contents: Contents, backend: Backend, graphs: list[Job]) -> Job:
-    check = partial(_check_pipeline, contents, backend)
-    return Job(f"The pipeline's check with {backend}", check, weights_gigabytes(contents, "talker"), graphs)
+def _backends_to_check(target: Target) -> tuple[list[Backend], list[Backend]]:
+    """Beside a GPU, the CPU is spared unless it is required: at full size it takes many times as long."""
+    first, *others = target.backends()
+    spared = [backend for backend in others if backend.device == CPU and backend.name not in target.require]
+    return [first, *(backend for backend in others if backend not in spared)], spared
 
 
-def _check_pipeline(contents: Contents, backend: Backend, *records: Record) -> Verdicts:
-    return settle_pipeline(contents, backend, {record.graph: record for record in records})
-
-
-def _fused_jobs(contents: Contents, backend: Backend, whole: Job) -> list[Job]:
-    """They follow the pipeline's check, in which a graph may still step down."""
-    check, memory = partial(fused.check_fused, contents, backend), weights_gigabytes(contents, "talker")
-    return [Job(f"The check of the fused {name}", partial(check, name), memory, [whole]) for name in fused.WEIGHTS]
-
-
-def _part_jobs(contents: Contents, backends: list[Backend], report: Report) -> list[Job]:
-    jobs = []
-    for name, part in consumer_parts(contents).items():
-        if any(map(contents.bundle.is_deferred, contents.bundle.listed(name))):
-            report.notes.append(f"{name} was not pulled, and so not verified here. `pull --everything` fetches it.")
-        else:
-            jobs += part.verify_jobs(contents, backends)
-    return jobs
-
-
-def _add_verdicts(report: Report, contents: Contents, backend: Backend, verdicts: Verdicts) -> None:
-    for name, record in verdicts.records.items():
-        report.checks += record.checks
-        if record.stepped_down:
-            report.notes.append(
-                f"{name} stepped down to {record.rung} with {backend}: {'; '.join(record.stepped_down)}."
-            )
+def _report(contents: Contents, backends: Sequence[Backend], verdicts: dict[Artifact, Verdict]) -> Report:
+    report = Report(backends=[{"name": b.name, "library": b.library, "device": b.device_name} for b in backends])
+    for artifact, verdict in verdicts.items():
+        report.checks += verdict.checks
+        if verdict.stepped_down:
+            report.notes.append(f"{verdict.graph} stepped down to {verdict.rung}: {'; '.join(verdict.stepped_down)}.")
+        if (audio := first_audio(artifact, verdict)) is not None:
+            report.audio[artifact.backend_name] = audio
     for name, spec in contents.specs.items():
-        first = ladder_of(contents, spec)[0]
-        if contents.options.precision == "fp16" and first != spec.ladder[0]:
+        first = contents.ladder(spec)[0]
+        if contents.options.precision == spec.ladder[0].name != first.name:
             peak = contents.cases.peaks.within(spec.network).largest("in", "out", "scores")
             note = f"{name} steps down from fp16 to {first.name}: its activations reach {peak:.3g}, too much for fp16."
-            report.notes += [note] if note not in report.notes else []
-    if verdicts.audio is not None:
-        report.audio[backend.name] = verdicts.audio
-    elif (audio := audio_despite_failure(contents, backend, verdicts.records)) is not None:
-        report.audio[backend.name] = audio
+            report.notes.append(note)
+    for part in filter(contents.is_deferred, contents.options.parts):
+        report.notes.append(f"{part} was not pulled, and so not verified here. `pull --everything` fetches it.")
+    if all(backend.device == CPU for backend in backends):
+        report.notes.append(CPU_CAVEAT)
+    return report
 
 
-def _tensorrt_not_run(contents: Contents, target: Target, backends: list[Backend], names: list[str]) -> list[Check]:
-    if any(backend.name == "tensorrt" for backend in backends):
-        return []
-    reason = why_no_tensorrt() or f"Left out by {'--device' if target.device == 'cpu' else '--backend'}."
-    rungs = {name: ladder_of(contents, contents.specs[name])[0].name for name in names}
-    return [Subject(name, "tensorrt", rung).not_run("all", reason) for name, rung in rungs.items()]
-
-
-def _check_trtllm(contents: Contents, target: Target) -> list[Check]:
-    files = contents.bundle.listed("talker-trtllm")
-    if not files or any(map(contents.bundle.is_deferred, files)):
-        return []
-    limits = asdict(contents.options.limits)
-    del limits["max_frames"]
-    cases = contents.cases.talker_cases(TALKER_POSITIONS)
-    return verify_trtllm(contents.bundle, contents.dims, cases, program=target.trtllm_build, **limits)
+def _not_run(contents: Contents, backend: str, reason: str) -> list[Check]:
+    """A row for each ONNX file that a back end was not given."""
+    rungs = {name: contents.ladder(spec)[0].name for name, spec in contents.specs.items()}
+    if ESTIMATOR in contents.options.parts:
+        rungs |= {file.label: file.precision for file in estimator_files(contents.options.precision)}
+    return [Subject(name, backend, rung).not_run("all", reason) for name, rung in rungs.items()]
 
 
 def _required(checks: list[Check], backends: Sequence[str]) -> list[Check]:
@@ -183,21 +147,26 @@ def export_and_verify(export: Export, target: Target) -> tuple[Report, Path]:
     export = replace(export, device=target.backends()[0].device)
     destination = real_folder(export.destination)
     replaces_one = (destination / MANIFEST).exists()
-    try:
-        with exporting(export) as contents:
-            _build_trtllm(contents, target)
-            report = verify_bundle(contents, target)
-            if not report.passed and replaces_one:
-                aside = _set_aside(contents, destination)
-                raise _KeepPrevious
-    except _KeepPrevious:
-        log.warning("%s is left as it was. The bundle that failed is in %s.", export.destination, aside)
-        return report, aside
-    return report, export.destination
+    place = export.destination
+    fault = None
+    with suppress(_KeepPrevious), exporting(export) as contents:
+        try:
+            report = verify_bundle(contents, target, again=False)
+        except MachineError as error:  # it says nothing of the export, which is too costly to lose
+            fault = error
+            finish_export(contents)
+        if replaces_one and (fault or not report.passed):
+            place = _set_aside(contents, destination)
+            log.warning("%s is left as it was. The bundle that did not pass is in %s.", export.destination, place)
+            raise _KeepPrevious
+    if fault:
+        raise MachineError(f"{fault} The export is kept: go on with `cosyexport verify {place}`.") from fault
+    return report, place
 
 
 def _set_aside(contents: Contents, destination: Path) -> Path:
-    aside, manifest = destination.with_name(destination.name + ".failed"), contents.bundle.manifest
+    aside = destination.with_name(destination.name + ".failed")
+    manifest = contents.bundle.manifest
     try:
         with stage_bundle(aside, manifest.source, manifest.options, manifest.tools) as copy:
             copy.link_from(contents.bundle, [""])

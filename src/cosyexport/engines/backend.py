@@ -68,12 +68,12 @@ class Backend(Protocol):
         """Whether its runners can write into the caller's tensors and share CUDA graphs with the fused kernels."""
 
     def offers(self, rung: Rung) -> bool:
-        """Whether this library, on this device, has the rung's types."""
+        """Whether this library, on this device, has the rung's types and can gain from its form."""
 
-    def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
+    def build(self, spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None) -> Path:
         """The file for `open`: `plan`, which it has written, or `graph` if it runs that as it is.
 
-        It may write what it measured beside the plan, as `<graph's name>.timings`, and gets that back as `timings`.
+        A builder that times kernels reads `timing_cache` if it exists, and writes it.
         """
 
     def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> BackendRunner: ...

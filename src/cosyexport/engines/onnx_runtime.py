@@ -127,11 +127,11 @@ class OnnxRuntime(Backend):
         return self.device == CPU
 
     def offers(self, rung: Rung) -> bool:
-        if rung.attention == "upcast":
-            return False  # it fuses no attention here, so the guarded rung is as fast
+        if rung.split or rung.attention == "upcast":
+            return False  # it neither rounds to TF32 nor fuses attention, so they gain nothing
         return self.device == CPU or rung.runs_on(torch.cuda.get_device_capability(self.device))
 
-    def build(self, spec: GraphSpec, graph: Path, plan: Path, timings: Path | None = None) -> Path:
+    def build(self, spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None) -> Path:
         return graph
 
     def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> OnnxRunner:

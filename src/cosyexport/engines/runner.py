@@ -40,6 +40,18 @@ def memory_errors() -> Iterator[None]:
         raise MachineError(f"Memory ran out ({str(error)[:200]}). {MEMORY_REMEDY}") from error
 
 
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """TensorRT synchronises the whole device when it is given the default stream."""
+    with memory_errors():
+        if device.type != "cuda":
+            yield
+            return
+        with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            yield
+            stream.synchronize()
+
+
 class Runner(Protocol):
     """Runs one graph on the current CUDA stream, or on the CPU. One thread at a time may call it."""
 

@@ -15,30 +15,33 @@ from torch import Tensor
 from cosyexport.models.flow import time_grid
 from cosyexport.models.reference import Reference
 
+# Takes the reference and a graph's inputs in order, and returns the graph's outputs in order.
+GraphFunction = Callable[..., tuple[Tensor, ...]]
+
 
 def _stack(rows: Iterable[Tensor], length: int) -> Tensor:
     """Rows (1, any length, ...) -> (rows, length, ...)"""
     return torch.cat([F.pad(row, (0, 0) * (row.ndim - 2) + (0, length - row.shape[1])) for row in rows])
 
 
-def _talker(reference: Reference, embeddings: Tensor, past: Tensor, last: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
+def talker(reference: Reference, embeddings: Tensor, past: Tensor, last: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
     hidden, entries = reference.talker.extend(embeddings, past, list(zip(cache[::2], cache[1::2], strict=True)))
     logits = reference.talker.head(hidden[torch.arange(len(hidden), device=hidden.device), last])
     return logits, torch.stack([part for entry in entries for part in entry])
 
 
-def _encoder(
+def encoder(
     reference: Reference, tokens: Tensor, lengths: Tensor, speaker: Tensor, *visible: Tensor
 ) -> tuple[Tensor, ...]:
-    encoder = reference.flow.encoder
+    module = reference.flow.encoder
     rows = [
-        encoder(tokens[n : n + 1, :length], speaker[n : n + 1], *(part[n : n + 1, :length] for part in visible))
+        module(tokens[n : n + 1, :length], speaker[n : n + 1], *(part[n : n + 1, :length] for part in visible))
         for n, length in enumerate(lengths.tolist())
     ]
-    return _stack((mu for mu, _ in rows), tokens.shape[1] * encoder.frames_per_token), torch.cat([s for _, s in rows])
+    return _stack((mu for mu, _ in rows), tokens.shape[1] * module.frames_per_token), torch.cat([s for _, s in rows])
 
 
-def _flow(
+def flow(
     reference: Reference, x: Tensor, mu: Tensor, cond: Tensor, spks: Tensor, visible: Tensor, step: Tensor
 ) -> tuple[Tensor, ...]:
     t = time_grid(reference.dims.flow).to(x.device)[step].expand(len(x))
@@ -46,37 +49,27 @@ def _flow(
     return (reference.flow.estimator(x, mu, cond, spks, t, mask),)
 
 
-def _pitch(reference: Reference, mel: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+def pitch(reference: Reference, mel: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
     rows = (reference.hift.pitch(mel[n : n + 1, :, :length]) for n, length in enumerate(lengths.tolist()))
     return (_stack(rows, mel.shape[2]),)
 
 
-def _source(
+def source(
     reference: Reference, f0: Tensor, phase: Tensor, noise: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    source = reference.hift.source
-    cycles, ends = phase[:, None] + source.cycles(f0), [f0.shape[1]] * len(f0) if lengths is None else lengths.tolist()
+    module = reference.hift.source
+    cycles, ends = phase[:, None] + module.cycles(f0), [f0.shape[1]] * len(f0) if lengths is None else lengths.tolist()
     rows = (
-        source(f0[n : n + 1, :end], cycles[n : n + 1, :end], noise[n : n + 1, :end].flatten(1, 2))
+        module(f0[n : n + 1, :end], cycles[n : n + 1, :end], noise[n : n + 1, :end].flatten(1, 2))
         for n, end in enumerate(ends)
     )
     return (_stack(rows, noise.shape[1] * noise.shape[2]),)
 
 
-def _vocoder(reference: Reference, mel: Tensor, source: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+def vocoder(reference: Reference, mel: Tensor, source: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
     samples = reference.dims.vocoder.samples_per_frame
     rows = (
         reference.hift.decoder(mel[n : n + 1, :, :length], source[n : n + 1, : length * samples])
         for n, length in enumerate(lengths.tolist())
     )
     return (_stack(rows, source.shape[1]),)
-
-
-FUNCTIONS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
-    "talker": _talker,
-    "encoder": _encoder,
-    "flow": _flow,
-    "pitch": _pitch,
-    "source": _source,
-    "vocoder": _vocoder,
-}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cosyexport.checkpoint.config.dims import ModelDims
-from cosyexport.profiles.graphs import FRAMES
+from cosyexport.profiles.graphs import FRAMES, scores_gb
 from cosyexport.profiles.rungs import FP16, FP16_GUARDED, FP32, FP32_SPLIT, Rung
-from cosyexport.profiles.spec import GraphSpec, Profile, Range, TensorSpec
+from cosyexport.profiles.spec import GraphSpec, Memory, Profile, Range, TensorSpec
 
 PART = "estimator"
 PREFIX = "flow.decoder.estimator."
@@ -67,6 +67,11 @@ def estimator_spec(dims: ModelDims, file: EstimatorFile) -> GraphSpec:
         ladder=file.ladder,
         quantity="mel",
         network="flow.estimator",
+        weights="flow",
+        memory=Memory(
+            weight_copies=2 if file.ladder[0].is_narrow else 3,
+            on_cpu_gb=scores_gb(dims, GUIDANCE_ROWS * CONSUMER_FRAMES.maximum**2),
+        ),
         buckets={"frames": ()},
         blocks=dims.flow.estimator.block_names,
     )

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.profiles.rungs import BF16, FLOW_LADDER, FP16, FP16_GUARDED, FP32, FP32_SPLIT
-from cosyexport.profiles.spec import Axis, GraphSpec, Limits, Profile, Range, TensorSpec
+from cosyexport.profiles.spec import Axis, GraphSpec, Limits, Memory, Profile, Range, TensorSpec
 
 MIN_FRAMES = 4
 USUAL_FRAMES = 500
@@ -34,13 +34,19 @@ Item = TypeVar("Item")
 
 
 def runtime_graphs(dims: ModelDims, limits: Limits) -> dict[str, GraphSpec]:
+    """A declaration returns None for a model that has no such graph."""
     declarations = _talker, _encoder, _flow, _pitch, _source, _vocoder
-    return {spec.name: spec for spec in (declare(dims, limits) for declare in declarations)}
+    return {spec.name: spec for spec in (declare(dims, limits) for declare in declarations) if spec}
 
 
 def cache_inputs(slabs: Sequence[Item]) -> dict[str, Item]:
     """The talker's cache by input name: block 0's keys, its values, block 1's keys and so on."""
     return {f"{('keys', 'values')[n % 2]}_{n // 2}": slab for n, slab in enumerate(slabs)}
+
+
+def scores_gb(dims: ModelDims, pairs: int) -> float:
+    """A CPU holds an estimator's attention scores for so many pairs of frames in float32, twice over."""
+    return 2 * 4 * dims.flow.estimator.heads * pairs / 1e9
 
 
 def _span(minimum: int, optimum: int, maximum: int) -> Range:
@@ -91,6 +97,10 @@ def _talker(dims: ModelDims, limits: Limits) -> GraphSpec:
         ladder=(FP16, FP16_GUARDED, BF16, FP32, FP32_SPLIT),
         quantity="logits",
         network="talker",
+        weights="llm",
+        stage="talker",
+        blamed_for=("logits",),
+        memory=Memory(weight_copies=1.5),
         buckets={"rows": POWERS_OF_TWO, "new": (16, 128, 256), "context": POWERS_OF_TWO[8:]},
         specialized=True,
         blocks=tuple(f"blocks.{n}" for n in range(talker.layers)),
@@ -121,6 +131,7 @@ def _encoder(dims: ModelDims, limits: Limits) -> GraphSpec:
         ladder=(FP32, FP32_SPLIT) if attends else (FP32,),
         quantity="mel",
         network="flow.encoder",
+        weights="flow",
         buckets={"rows": FLOW_REQUESTS, "tokens": tuple(map(tokens, POWERS_OF_TWO[7:]))},
     )
 
@@ -133,6 +144,8 @@ def _flow(dims: ModelDims, limits: Limits) -> GraphSpec:
     """
     mel = ROWS, FRAMES, dims.mel.bins
     long = _span(MIN_FRAMES, USUAL_FRAMES, limits.max_frames)
+    profiles = _long_and_wide("frames", long, WIDE_FLOW_FRAMES, limits.max_batch, rows_each=2)
+    largest = max(p.ranges["rows"].maximum * p.ranges["frames"].maximum ** 2 for p in profiles)
     return GraphSpec(
         "flow",
         inputs=(
@@ -142,10 +155,13 @@ def _flow(dims: ModelDims, limits: Limits) -> GraphSpec:
             TensorSpec("step", (1,), "int32"),
         ),
         outputs=(TensorSpec("velocity", mel),),
-        profiles=_long_and_wide("frames", long, WIDE_FLOW_FRAMES, limits.max_batch, rows_each=2),
+        profiles=profiles,
         ladder=FLOW_LADDER,
         quantity="mel",
         network="flow.estimator",
+        weights="flow",
+        blamed_for=("mel", "mel_streaming"),
+        memory=Memory(weight_copies=1.5, on_cpu_gb=scores_gb(dims, largest)),
         buckets={"rows": tuple(2 * requests for requests in FLOW_REQUESTS), "frames": FLOW_FRAMES},
         fused_attention=True,
         blocks=dims.flow.estimator.block_names,
@@ -166,6 +182,7 @@ def _pitch(dims: ModelDims, limits: Limits) -> GraphSpec:
         ladder=(FP32_SPLIT,),
         quantity="pitch",
         network="hift.pitch",
+        weights="hift",
         buckets=VOCODER_BUCKETS,
         specialized=True,
     )
@@ -187,6 +204,7 @@ def _source(dims: ModelDims, limits: Limits) -> GraphSpec:
         ladder=(FP32,),
         quantity="source",
         network="hift.source",
+        weights="hift",
         buckets=VOCODER_BUCKETS,
     )
 
@@ -201,6 +219,9 @@ def _vocoder(dims: ModelDims, limits: Limits) -> GraphSpec:
         ladder=(FP16, FP16_GUARDED, FP32, FP32_SPLIT),
         quantity="audio",
         network="hift.decoder",
+        weights="hift",
+        blamed_for=("waveform", "spectrum"),
+        memory=Memory(compiling_gb=7.5),  # what TensorRT-RTX takes for the convolutions, whatever their size
         buckets=VOCODER_BUCKETS,
         blocks=tuple(f"stages.{n}" for n in range(len(dims.vocoder.upsample_rates))),
     )

@@ -57,6 +57,18 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """What it takes to export, build and check a graph. It decides how many jobs run at once."""
+
+    weight_copies: float = 0.0  # of its network's file
+    on_cpu_gb: float = 0.0  # more where it runs on the CPU
+    compiling_gb: float = 0.0  # more where kernels are compiled for each of its shapes
+
+    def gigabytes(self, weights_gb: float, on_cpu: bool = False, compiling: bool = False) -> float:
+        return max(self.weight_copies * weights_gb, 0.5) + on_cpu * self.on_cpu_gb + compiling * self.compiling_gb
+
+
+@dataclass(frozen=True)
 class GraphSpec:
     name: str
     inputs: tuple[TensorSpec, ...]
@@ -65,8 +77,12 @@ class GraphSpec:
     ladder: tuple[Rung, ...]
     quantity: str  # what it computes, which decides its tolerance
     network: str  # the module of the reference that it stands for
+    weights: str  # the checkpoint's file that holds that module: "llm", "flow" or "hift"
     # The runtime pads each axis to one of these sizes, so that it meets few shapes: each is compiled and recorded once.
     buckets: Mapping[str, tuple[int, ...]]
+    stage: Literal["talker", "acoustic"] = "acoustic"  # the two run side by side, each on its own stream
+    blamed_for: tuple[str, ...] = ()  # outputs of the whole pipeline: if one is wrong, this graph steps down
+    memory: Memory = Memory()
     blocks: tuple[str, ...] = ()  # modules of that network whose outputs keep their names in the graph
     fused_attention: bool = False  # whether an engine may keep its fp16 scores in float32, inside one kernel
     specialized: bool = False  # whether kernels compiled for one shape pay for their compilation

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,12 @@ class Check:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reason", without_paths(self.reason))  # libraries name this machine's folders
+
+
+@dataclass
+class Outcome:
+    checks: list[Check]
+    audio: np.ndarray | None = None  # of the first utterance, from its tokens on, at the reference's phase
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

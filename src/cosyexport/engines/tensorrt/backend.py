@@ -46,6 +46,8 @@ class TensorRt(Backend):
     def offers(self, rung: Rung) -> bool:
         if rung.attention == "upcast" and (is_rtx() or version() < FIRST_TO_FUSE_UPCAST_ATTENTION):
             return False
+        if rung.split and not self.rounds_to_tf32:
+            return False
         return rung.runs_on(torch.cuda.get_device_capability(self.device))
 
     def build(self, spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None) -> Path:

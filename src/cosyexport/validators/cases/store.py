@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from cosyexport.models.peaks import Peaks
 from cosyexport.validators.cases.talker_run import TalkerCase
 
-SCENES = "pipeline"
+PIPELINE = "pipeline"
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,19 @@ class Sample:
     label: str = ""
 
 
-def write_cases(folder: Path, samples: Mapping[str, Sequence[Sample]], peaks: Peaks) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def write_samples(file: Path, samples: Sequence[Sample]) -> None:
+    tensors = {f"{n}/{k}": v.cpu().contiguous().clone() for n, s in enumerate(samples) for k, v in s.tensors.items()}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, file, {"labels": json.dumps([sample.label for sample in samples])})
+
+
+def write_cases(
+    folder: Path, samples: Mapping[str, Sequence[Sample]], peaks: Peaks, utterances_sha256: str = ""
+) -> None:
     for graph, some in samples.items():
-        tensors = {f"{n}/{k}": v.cpu().contiguous().clone() for n, s in enumerate(some) for k, v in s.tensors.items()}
-        save_file(tensors, folder / f"{graph}.safetensors")
-    index = {
-        "labels": {graph: [sample.label for sample in some] for graph, some in samples.items()},
-        "peaks": peaks.values,
-    }
+        write_samples(folder / f"{graph}.safetensors", some)
+    labels = {graph: [sample.label for sample in some] for graph, some in samples.items()}
+    index = {"labels": labels, "peaks": peaks.values, "utterances_sha256": utterances_sha256}
     (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
 
 
@@ -42,6 +47,7 @@ class Cases:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._index = json.loads((folder / "index.json").read_bytes())
+        self.utterances_sha256: str = self._index.get("utterances_sha256", "")  # of the text and the recordings
 
     @cached_property
     def peaks(self) -> Peaks:
@@ -49,10 +55,13 @@ class Cases:
 
     def samples(self, graph: str) -> list[Sample]:
         tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in load_file(self._folder / f"{graph}.safetensors").items():
-            number, name = key.split("/")
-            tensors[int(number)][name] = tensor
-        return [Sample(tensors[n], label) for n, label in enumerate(self._index["labels"][graph])]
+        with safe_open(self._folder / f"{graph}.safetensors", "pt") as file:
+            for key in file.keys():  # noqa: SIM118 - it is no dict
+                number, name = key.split("/")
+                tensors[int(number)][name] = file.get_tensor(key)
+            # The index lacks a graph that `build` has added, and the first release's files have no labels.
+            labels = self._index["labels"].get(graph) or json.loads(file.metadata()["labels"])
+        return [Sample(tensors[n], label) for n, label in enumerate(labels)]
 
     def talker_cases(self, longest: int) -> list[TalkerCase]:
         """The talker's sequences, cut after their last checked step within `longest` positions."""

@@ -14,7 +14,7 @@ from cosyexport.profiles.graphs import MIN_DECODE_ROWS, cache_inputs
 from cosyexport.profiles.spec import Sizes
 from cosyexport.runtime.talker.decode_batch import TalkerEngine
 from cosyexport.validators.cases.store import Sample
-from cosyexport.validators.cases.trials import EVERY_SHAPE, JUNK, Trial, corner_sizes
+from cosyexport.validators.cases.trials import EVERY_SHAPE, JUNK, Trial, TrialSource, corner_sizes
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,12 @@ class _Point:
     entry: Tensor  # (2 * layers, kv_heads, head_dim)
 
 
-def talker_trials(engine: TalkerEngine, samples: Sequence[Sample], every_shape: bool) -> Iterator[Trial]:
+def talker_trials(source: TrialSource) -> Iterator[Trial]:
+    engine = TalkerEngine(source.dims.talker, source.runner, source.embeddings(), replay=False)
     spec = engine.spec
-    points = sorted((point for sample in samples for point in _points(engine, sample)), key=lambda p: -p.position)
+    points = sorted(
+        (point for sample in source.samples for point in _points(engine, sample)), key=lambda p: -p.position
+    )
     for name, sizes in corner_sizes(spec):
         yield _trial(name, engine, points, sizes)
     context = min(spec.longest("context"), 333)
@@ -38,7 +41,7 @@ def talker_trials(engine: TalkerEngine, samples: Sequence[Sample], every_shape: 
     yield _trial("odd length", engine, points, {"rows": MIN_DECODE_ROWS, "new": 1, "context": context})
     yield _trial("empty cache", engine, [p for p in points if p.position < 100], {"rows": 1, "new": 128, "context": 64})
     yield _trial("padded batch", engine, points, {"rows": spec.longest("rows"), "new": 1, "context": context})
-    for sizes in spec.padded_shapes() if every_shape else ():
+    for sizes in spec.padded_shapes() if source.every_shape else ():
         yield _trial(EVERY_SHAPE, engine, points, sizes)
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.engines.runner import Runner
 from cosyexport.models.hift import noise_from_start
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import Axis, GraphSpec, Sizes, TensorSpec
+from cosyexport.runtime.talker.decode_batch import Embeddings
 from cosyexport.validators.cases.store import Sample
 
 EVERY_SHAPE = "every runtime shape"
@@ -30,23 +32,35 @@ class Trial:
     expected: Mapping[str, Tensor]  # NaN where there is only padding
 
 
+@dataclass(frozen=True)
+class TrialSource:
+    """What a graph's trials are put together from."""
+
+    runner: Runner
+    samples: Sequence[Sample]
+    dims: ModelDims
+    embeddings: Callable[[], Embeddings]  # the talker's, loaded when called
+    every_shape: bool  # whether to add each shape that the runtime pads to
+
+
 def corner_sizes(spec: GraphSpec) -> Iterator[tuple[str, dict[str, int]]]:
     for profile in spec.profiles:
         for corner, sizes in zip(CORNERS, profile.corners(), strict=True):
             yield f"{profile.name} {corner}", sizes
 
 
-def frame_trials(
-    spec: GraphSpec, samples: Sequence[Sample], dims: ModelDims, device: torch.device, every_shape: bool
-) -> Iterator[Trial]:
+def frame_trials(source: TrialSource) -> Iterator[Trial]:
     """For a graph whose axes are its rows and one length. Wide batches repeat a few of the reference's rows."""
+    spec = source.runner.spec
     (axis,) = set(spec.profiles[0].ranges) - {"rows"}
-    rows = [_Row(spec, axis, sample, dims, device) for sample in samples]
+    rows = [_Row(spec, axis, sample, source.dims, source.runner.device) for sample in source.samples]
     plain = sorted((row for row in rows if not row.label), key=lambda row: -row.length)
-    alone, widest = spec.profiles[0].ranges["rows"].minimum, spec.profiles[-1].ranges
+    alone = spec.profiles[0].ranges["rows"].minimum
+    widest = spec.profiles[-1].ranges
 
     def trial(name: str, chosen: Sequence[_Row], count: int, length: int) -> Trial:
-        batch, sizes = list(itertools.islice(itertools.cycle(chosen), count)), {"rows": count, axis: length}
+        batch = list(itertools.islice(itertools.cycle(chosen), count))
+        sizes = {"rows": count, axis: length}
         inputs = {t.name: _stacked(t, batch, sizes, JUNK) for t in spec.inputs}
         return Trial(name, sizes, length, inputs, {t.name: _stacked(t, batch, sizes, math.nan) for t in spec.outputs})
 
@@ -65,13 +79,14 @@ def frame_trials(
         yield trial(label, chosen, alone, chosen[0].length)
     length = min(widest[axis].maximum, 333)
     yield trial("padded batch", up_to(length - 1), widest["rows"].maximum, length)
-    for sizes in spec.padded_shapes() if every_shape else ():
+    for sizes in spec.padded_shapes() if source.every_shape else ():
         yield trial(EVERY_SHAPE, up_to(sizes[axis])[:4], sizes["rows"], sizes[axis])
 
 
 class _Row:
     def __init__(self, spec: GraphSpec, axis: str, sample: Sample, dims: ModelDims, device: torch.device) -> None:
-        self.label, tensors = sample.label, dict(sample.tensors)
+        self.label = sample.label
+        tensors = dict(sample.tensors)
         self.length = tensors[spec.inputs[0].name].shape[spec.inputs[0].shape.index(Axis(axis))]
         if any(tensor.name == "noise" for tensor in spec.inputs):
             tensors["noise"] = noise_from_start(dims.vocoder, self.length)

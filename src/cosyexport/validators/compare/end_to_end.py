@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,18 +23,9 @@ from cosyexport.runtime.talker.sampling import Stops
 from cosyexport.runtime.talker.sequence import Memory, Turn
 from cosyexport.runtime.talker.speech_tokens import reader_of
 from cosyexport.runtime.voices.voice import Voice
-from cosyexport.validators.cases.store import SCENES, Cases, Sample
-from cosyexport.validators.checks import Check, Subject, relative_error
+from cosyexport.validators.cases.store import PIPELINE, Cases, Sample
+from cosyexport.validators.checks import Outcome, Subject, relative_error
 from cosyexport.validators.compare.graphs import graph_tolerance
-
-# The graph that steps down its ladder when this output is wrong.
-BLAMED = {"logits": "talker", "mel": "flow", "mel_streaming": "flow", "waveform": "vocoder", "spectrum": "vocoder"}
-
-
-@dataclass
-class Outcome:
-    checks: list[Check]
-    audio: np.ndarray | None  # of the first scene, from its tokens on, at the reference's phase
 
 
 def check_pipeline(
@@ -43,79 +34,82 @@ def check_pipeline(
     cases: Cases,
     backend: str,
     tf32: bool,
-    outputs: Sequence[str] = tuple(BLAMED),
+    outputs: Sequence[str] | None = None,
 ) -> Outcome:
-    """Each output for the first scene alone, and for all scenes as a full batch, of which the worst is reported."""
-    scenes, stages, checks = cases.samples(SCENES), _Stages(engine, runners["vocoder"]), []
+    """Each output for the first utterance alone, and for all as a full batch, of which the worst is reported."""
+    utterances, stages, checks = cases.samples(PIPELINE), _Stages(engine, runners["vocoder"]), []
     # A CPU gains nothing from batches, and the graphs' own checks have covered the widest.
     rows = runners["talker"].spec.longest("rows") if runners["talker"].device.type == "cuda" else 1
-    crowd = [scenes[n % len(scenes)] for n in range(max(rows, len(scenes)))]
-    for output in outputs:
-        runner = runners[BLAMED[output]]
-        subject = Subject(SCENES, backend, runner.rung.name)
+    crowd = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
+    blamed = {output: runner for runner in runners.values() for output in runner.spec.blamed_for}
+    for output in blamed if outputs is None else outputs:
+        runner = blamed[output]
+        subject = Subject(PIPELINE, backend, runner.rung.name)
         limit = graph_tolerance(runner, cases, tf32, "waveform" if runner.spec.quantity == "audio" else None)
         # The second time round, a GPU replays what it recorded the first time.
         times = 2 if runner.capturable else 1
-        batches = {"alone": [scenes[:1]] * times, f"{len(crowd)} at once": [crowd] * times}
+        batches = {"alone": [utterances[:1]] * times, f"{len(crowd)} at once": [crowd] * times}
         for case, rounds in (
-            {"each scene": [[scene] for scene in scenes]}.items() if output == "spectrum" else batches.items()
+            {"each utterance": [[utterance] for utterance in utterances]}.items()
+            if output == "spectrum"
+            else batches.items()
         ):
             try:
                 error = max(_at_once(getattr(stages, output), batch) for batch in rounds)
-                checks.append(subject.judge(case, output, error, limit, len(scenes[0].tensors["tokens"])))
+                checks.append(subject.judge(case, output, error, limit, len(utterances[0].tensors["tokens"])))
             except MachineError:
                 raise
             except SynthesisError as failure:
                 checks.append(replace(subject.failed(case, str(failure)), output=output))
-    return Outcome(checks, stages.audio.get(scenes[0].label))
+    return Outcome(checks, stages.audio.get(utterances[0].label))
 
 
-def _at_once(measure: Callable[[Sample], float], scenes: Sequence[Sample]) -> float:
-    with ThreadPoolExecutor(len(scenes)) as pool:
-        return max(pool.map(measure, scenes)) if len(scenes) > 1 else measure(scenes[0])
+def _at_once(measure: Callable[[Sample], float], utterances: Sequence[Sample]) -> float:
+    with ThreadPoolExecutor(len(utterances)) as pool:
+        return max(pool.map(measure, utterances)) if len(utterances) > 1 else measure(utterances[0])
 
 
 class _Stages:
-    """One method for each output. It returns the error for a scene."""
+    """One method for each output. It returns the error for an utterance."""
 
     def __init__(self, engine: Pipeline, vocoder: Runner) -> None:
         self._engine, self._vocoder, self._admission = engine, vocoder, Admission(2**31)
         self.audio: dict[str, np.ndarray] = {}
-        self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve a scene again
+        self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve an utterance again
 
-    def logits(self, scene: Sample) -> float:
-        ids, tokens = scene.tensors["ids"].tolist(), scene.tensors["tokens"].tolist()
+    def logits(self, utterance: Sample) -> float:
+        ids, tokens = utterance.tensors["ids"].tolist(), utterance.tensors["tokens"].tolist()
         prompt = ids[: len(ids) - len(tokens) + 1]
-        return relative_error(forced_logits(self._engine, prompt, tokens), scene.tensors["logits"])
+        return relative_error(forced_logits(self._engine, prompt, tokens), utterance.tensors["logits"])
 
-    def mel(self, scene: Sample) -> float:
-        self._mels.setdefault(id(scene), mel := self._solve(scene, streaming=False))
-        return relative_error(mel, scene.tensors["mel"])
+    def mel(self, utterance: Sample) -> float:
+        self._mels.setdefault(id(utterance), mel := self._solve(utterance, streaming=False))
+        return relative_error(mel, utterance.tensors["mel"])
 
-    def mel_streaming(self, scene: Sample) -> float:
-        return relative_error(self._solve(scene, streaming=True), scene.tensors["mel_streaming"])
+    def mel_streaming(self, utterance: Sample) -> float:
+        return relative_error(self._solve(utterance, streaming=True), utterance.tensors["mel_streaming"])
 
-    def waveform(self, scene: Sample) -> float:
+    def waveform(self, utterance: Sample) -> float:
         """Pitch, source and vocoder, from the reference's mel, for one second: the phase drifts after that."""
         with self._admission.enter() as request:
-            audio = self._engine.vocode(scene.tensors["mel"].numpy(), None, request)
+            audio = self._engine.vocode(utterance.tensors["mel"].numpy(), None, request)
         second = self._engine.dims.mel.sample_rate
-        return relative_error(torch.from_numpy(audio[:second]), scene.tensors["audio"][:second])
+        return relative_error(torch.from_numpy(audio[:second]), utterance.tensors["audio"][:second])
 
-    def spectrum(self, scene: Sample) -> float:
+    def spectrum(self, utterance: Sample) -> float:
         """From tokens to audio, with the reference's source.
 
         An error of 1e-3 in the mel shifts the phase, and that alone moves the spectrum by more than any fault would.
         """
-        mel = self._mels[id(scene)] if id(scene) in self._mels else self._solve(scene, streaming=False)
-        inputs = {"mel": mel[None], "source": scene.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
+        mel = self._mels[id(utterance)] if id(utterance) in self._mels else self._solve(utterance, streaming=False)
+        inputs = {"mel": mel[None], "source": utterance.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
         audio = self._vocoder(inputs)["audio"][0].cpu()
-        self.audio[scene.label] = audio.numpy()
-        actual, expected = (flow_mel(wave, self._engine.dims.mel).exp() for wave in (audio, scene.tensors["audio"]))
+        self.audio[utterance.label] = audio.numpy()
+        actual, expected = (flow_mel(wave, self._engine.dims.mel).exp() for wave in (audio, utterance.tensors["audio"]))
         return relative_error(actual, expected)
 
-    def _solve(self, scene: Sample, streaming: bool) -> Tensor:
-        tensors = scene.tensors
+    def _solve(self, utterance: Sample, streaming: bool) -> Tensor:
+        tensors = utterance.tensors
         voice = Voice(None, tensors["voice_tokens"], tensors["voice_mel"], tensors["voice_speaker"])
         planner, read = self._engine.planner(voice), reader_of(iter(tensors["tokens"].tolist()))
         with self._admission.enter() as request:

@@ -52,9 +52,9 @@ def reference_output(flow: Flow, inputs: Mapping[str, Tensor], streaming: bool) 
         return flow.estimator(x.mT, mu.mT, cond.mT, spks, t, allowed).mT
 
 
-def estimator_samples(flow: Flow, scene: Sample, peaks: Peaks) -> list[Sample]:
-    """Calls made from a scene's path to its mel. Adds to `peaks` the scores that centred keys give along that path."""
-    tensors = scene.tensors
+def estimator_samples(flow: Flow, utterance: Sample, peaks: Peaks) -> list[Sample]:
+    """Calls made from an utterance's path to its mel. Adds to `peaks` the scores that centred keys give on it."""
+    tensors = utterance.tensors
     tokens = torch.cat([tensors["voice_tokens"], tensors["tokens"]])
     positions = torch.arange(len(tokens) * flow.dims.frames_per_token, device=tokens.device)
     samples = []

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import EngineError, Runner
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import TensorSpec
-from cosyexport.runtime.talker.decode_batch import Embeddings, TalkerEngine
 from cosyexport.validators.cases.store import Cases
-from cosyexport.validators.cases.talker_trials import talker_trials
-from cosyexport.validators.cases.trials import EVERY_SHAPE, Trial, frame_trials
+from cosyexport.validators.cases.trials import EVERY_SHAPE, Trial
 from cosyexport.validators.checks import Check, Subject, Tolerance
 from cosyexport.validators.tolerances import tolerance
 
@@ -28,16 +25,6 @@ def graph_tolerance(runner: Runner, cases: Cases, tf32: bool, quantity: str | No
     spec = runner.spec
     hot = cases.peaks.within(spec.network).hot
     return tolerance(quantity or spec.quantity, runner.rung, tf32=tf32, hot=hot, blocks=len(spec.blocks))
-
-
-def graph_trials(
-    runner: Runner, cases: Cases, dims: ModelDims, embeddings: Callable[[], Embeddings], every_shape: bool = False
-) -> Iterator[Trial]:
-    """`every_shape` adds each shape that the runtime pads to, since an engine may choose other kernels for each."""
-    samples = cases.samples(runner.spec.name)
-    if runner.spec.network == "talker":
-        return talker_trials(TalkerEngine(dims.talker, runner, embeddings(), replay=False), samples, every_shape)
-    return frame_trials(runner.spec, samples, dims, runner.device, every_shape)
 
 
 def check_graph(

@@ -6,7 +6,7 @@ import torch
 
 from cosyexport.checkpoint.config.dims import TalkerDims
 from cosyexport.runtime.talker.sampling import Sampler, Stops, sample
-from cosyexport.validators.cases.store import SCENES, Cases
+from cosyexport.validators.cases.store import PIPELINE, Cases
 from cosyexport.validators.checks import Check, Subject, Tolerance
 
 DRAWS = 2048
@@ -15,8 +15,8 @@ TOLERANCE = Tolerance("share of tokens", 2e-3)  # a draw may fall within roundin
 
 def check_sampler(sampler: Sampler, subject: Subject, cases: Cases, dims: TalkerDims, device: torch.device) -> Check:
     """On the reference's logits, in every mode; half of the rows have lately said their likeliest tokens."""
-    random, scenes = torch.Generator().manual_seed(0), cases.samples(SCENES)
-    logits = torch.cat([scene.tensors["logits"] for scene in scenes])
+    random, utterances = torch.Generator().manual_seed(0), cases.samples(PIPELINE)
+    logits = torch.cat([utterance.tensors["logits"] for utterance in utterances])
     row = torch.arange(DRAWS if device.type == "cuda" else 16)
     logits = logits[row % len(logits)]
     temperature = torch.tensor([1.0, 0.7, 1.5, 0.0])[row % 4]

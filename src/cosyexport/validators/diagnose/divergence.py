@@ -18,6 +18,7 @@ from torch import Tensor
 
 from cosyexport.engines.runner import EngineError, Runner
 from cosyexport.files import link_or_copy
+from cosyexport.models.as_graphs import GraphFunction
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.spec import GraphSpec, TensorSpec
 from cosyexport.validators.cases.trials import Trial
@@ -54,14 +55,20 @@ def expose_blocks(graph: Path, spec: GraphSpec, folder: Path) -> Path:
 
 
 def locate(
-    spec: GraphSpec, fault: Fault, limit: Tolerance, reference: Reference, open_exposed: Callable[[GraphSpec], Runner]
+    spec: GraphSpec,
+    fault: Fault,
+    limit: Tolerance,
+    reference: Reference,
+    function: GraphFunction,
+    open_exposed: Callable[[GraphSpec], Runner],
 ) -> Finding:
     """`open_exposed` runs what `expose_blocks` wrote, as the given declaration describes it."""
-    shapes = _block_shapes(spec, fault, reference)
+    hooked = partial(_hooked, spec, reference, function)
+    shapes = _block_shapes(spec, fault, hooked)
     extra = tuple(TensorSpec(_exposed(block), (shape.numel(),)) for block, shape in shapes.items())
     outputs = open_exposed(replace(spec, outputs=spec.outputs + extra))(fault.trial.inputs)
     errors = {}
-    for block, expected in _hooked(spec, take_row(spec, fault, own_sizes(spec, fault)).inputs, reference).items():
+    for block, expected in hooked(take_row(spec, fault, own_sizes(spec, fault)).inputs).items():
         actual = outputs[_exposed(block)].view(shapes[block])[fault.row]
         errors[block] = relative_error(actual[tuple(slice(size) for size in expected.shape)], expected)
     words, first = _conclusion(errors, fault.error(outputs), limit)
@@ -83,16 +90,18 @@ def _conclusion(errors: Mapping[str, float], final: float, limit: Tolerance) -> 
     return f"The first block that diverges is {first} ({found}).{earlier}", first
 
 
-def _block_shapes(spec: GraphSpec, fault: Fault, reference: Reference) -> dict[str, torch.Size]:
+def _block_shapes(spec: GraphSpec, fault: Fault, hooked: Callable[..., dict[str, Tensor]]) -> dict[str, torch.Size]:
     """(rows, ...) in the padded call: the reference shows them when a row fills all of it."""
     inputs = dict(take_row(spec, fault, {**fault.trial.sizes, "rows": 1}).inputs)
     if "lengths" in inputs:
         inputs["lengths"] = torch.tensor([fault.trial.length])
     rows = fault.trial.sizes["rows"]
-    return {block: torch.Size((rows, *row.shape)) for block, row in _hooked(spec, inputs, reference).items()}
+    return {block: torch.Size((rows, *row.shape)) for block, row in hooked(inputs).items()}
 
 
-def _hooked(spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Reference) -> dict[str, Tensor]:
+def _hooked(
+    spec: GraphSpec, reference: Reference, function: GraphFunction, inputs: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """The reference's output of each block, for inputs of one row, without that axis."""
     network, seen = attrgetter(spec.network)(reference), {}
 
@@ -102,7 +111,7 @@ def _hooked(spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Reference)
     with ExitStack() as hooks:
         for block in spec.blocks:
             hooks.enter_context(network.get_submodule(block).register_forward_hook(partial(keep, block)))
-        reference_outputs(spec, inputs, reference)
+        reference_outputs(spec, inputs, partial(function, reference))
     return seen
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import Runner
-from cosyexport.models.as_graphs import FUNCTIONS
-from cosyexport.models.reference import Reference, true_float32
+from cosyexport.models.reference import true_float32
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import Axis, GraphSpec, TensorSpec
 from cosyexport.validators.cases.trials import Trial
@@ -49,7 +48,9 @@ def shrink(runner: Runner, fault: Fault, limit: Tolerance) -> Fault:
     return alone if alone.error(runner(alone.trial.inputs)) > limit.limit else fault
 
 
-def on_equal_inputs(runner: Runner, fault: Fault, limit: Tolerance, reference: Reference) -> Fault:
+def on_equal_inputs(
+    runner: Runner, fault: Fault, limit: Tolerance, reference: Callable[..., tuple[Tensor, ...]]
+) -> Fault:
     """Expect what the reference makes of these very inputs, unless that hides the fault.
 
     A talker's trial holds the faulty graph's own cache, with which even a mended graph misses the cases' logits.
@@ -62,10 +63,13 @@ def on_equal_inputs(runner: Runner, fault: Fault, limit: Tolerance, reference: R
     return equal if equal.error(runner(equal.trial.inputs)) > limit.limit else fault
 
 
-def reference_outputs(spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Reference) -> dict[str, Tensor]:
-    tensors = (inputs[declared.name].to(reference.device) for declared in spec.inputs)
+def reference_outputs(
+    spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Callable[..., tuple[Tensor, ...]]
+) -> dict[str, Tensor]:
+    """`reference` takes the graph's inputs, on the CPU."""
+    tensors = (inputs[declared.name].cpu() for declared in spec.inputs)
     with true_float32():
-        outputs = FUNCTIONS[spec.name](reference, *(t.float() if t.is_floating_point() else t for t in tensors))
+        outputs = reference(*(t.float() if t.is_floating_point() else t for t in tensors))
     return {declared.name: output for declared, output in zip(spec.outputs, outputs, strict=True)}
 
 

@@ -23,9 +23,9 @@ PEAK_SCALE = charts.LogScale(0, 6)
 
 
 def render_html(
-    report: Report, manifest: Manifest, peaks: Mapping[str, Peaks], scene: Sample | None, mel: MelDims
+    report: Report, manifest: Manifest, peaks: Mapping[str, Peaks], utterance: Sample | None, mel: MelDims
 ) -> str:
-    """`peaks` has those of each graph that can run in fp16. `scene` is the one that `report.audio` speaks."""
+    """`peaks` has those of each graph that can run in fp16. `utterance` is the one that `report.audio` speaks."""
     return _template().render(
         report=report,
         manifest=manifest,
@@ -36,14 +36,14 @@ def render_html(
         backends=list(dict.fromkeys(check.backend for check in report.checks if check.tolerance)),
         length_charts=charts.length_charts(report.checks),
         headrooms={graph: charts.headrooms(own) for graph, own in peaks.items()},
-        scene=scene and _scene(report, scene, mel),
+        utterance=utterance and _utterance(report, utterance, mel),
     )
 
 
-def _scene(report: Report, scene: Sample, mel: MelDims) -> dict[str, Any]:
-    reference = scene.tensors["audio"].numpy()
+def _utterance(report: Report, utterance: Sample, mel: MelDims) -> dict[str, Any]:
+    reference = utterance.tensors["audio"].numpy()
     return {
-        "name": scene.label,
+        "name": utterance.label,
         "seconds": len(reference) / mel.sample_rate,
         "reference": media.recording(reference, reference, mel),
         "engines": {backend: media.recording(audio, reference, mel) for backend, audio in report.audio.items()},

@@ -36,7 +36,7 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     backends: list[dict[str, str]] = field(default_factory=list)  # name, library and device of each that ran
-    audio: dict[str, np.ndarray] = field(default_factory=dict)  # the first scene, by back end
+    audio: dict[str, np.ndarray] = field(default_factory=dict)  # the first utterance, by back end
     explanations: list[Explanation] = field(default_factory=list)
 
     @property

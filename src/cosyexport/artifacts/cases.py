@@ -1,0 +1,94 @@
+"""Make a bundle's parity cases: all of them at the export, or later those of a graph that it lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from cosyexport.artifacts.contents import Contents, cases_file, weights_file
+from cosyexport.artifacts.kinds.talker_folders import TALKER_POSITIONS, talker_parts
+from cosyexport.artifacts.registry import REGISTRY, graph_samples
+from cosyexport.artifacts.utterances import make_utterances, rows_digest
+from cosyexport.engines.runner import memory_errors
+from cosyexport.errors import CosyExportError
+from cosyexport.models.reference import true_float32
+from cosyexport.profiles.estimator import PART as ESTIMATOR
+from cosyexport.progress import log, step
+from cosyexport.runtime.text.lists import Row
+from cosyexport.runtime.voices.frontend import Frontend
+from cosyexport.validators.cases import samples
+from cosyexport.validators.cases.make import MODULES, run_utterances
+from cosyexport.validators.cases.store import PIPELINE, Sample, write_cases, write_samples
+from cosyexport.validators.compare.estimator import estimator_samples
+
+
+def _networks_of_cases(contents: Contents) -> dict[str, str]:
+    """The cases that the bundle's parts need beside the pipeline's, each with the network that they are of."""
+    parts = contents.options.parts
+    wanted = {name: spec.weights for name, spec in contents.declared.items() if "runtime" in parts}
+    if talker_parts(contents):
+        wanted["talker"] = "llm"
+    if ESTIMATOR in parts:
+        wanted[ESTIMATOR] = "flow"
+    return wanted
+
+
+@memory_errors()
+def make_cases(
+    contents: Contents, rows: Sequence[Row], device: torch.device, old: Contents | None, unchanged: Collection[str]
+) -> list[str]:
+    """Returns those of the `unchanged` networks whose cases and peaks could be taken from the `old` bundle."""
+    wanted = _networks_of_cases(contents)
+    networks = [network for network in MODULES if network in wanted.values()]
+    kept = []
+    if old is not None:
+        lacking = {network for name, network in wanted.items() if not old.bundle.is_intact(cases_file(name))}
+        kept = [network for network in networks if network in unchanged and network not in lacking]
+        if kept == networks and _networks_of_cases(old) == wanted:
+            contents.bundle.link_from(old.bundle, ["cases"])
+            return kept
+    with step("Making the parity cases"), contents.bundle.adding() as scratch:
+        reference = contents.reference(device)
+        frontend = Frontend(contents.bundle.path("frontend"), contents.dims)
+        utterances = make_utterances(rows, reference, contents.declared, frontend)
+        talker = contents.declared["talker"]
+        whole, peaks = run_utterances(reference, utterances, talker.longest("context"), networks)
+        needed = [name for name, network in wanted.items() if network not in kept]
+        made = {PIPELINE: whole}
+        if "runtime" in contents.options.parts:
+            made |= graph_samples(
+                reference, {name: s for name, s in contents.declared.items() if name in needed}, whole
+            )
+        elif "talker" in needed:  # on a CPU, its whole context takes many times as long
+            maker = samples.SampleMaker(reference, talker, REGISTRY["talker"].reference, whole)
+            with true_float32():
+                made["talker"] = list(samples.talker(maker, TALKER_POSITIONS))
+        if ESTIMATOR in needed:
+            made[ESTIMATOR] = estimator_samples(reference.flow, whole[0], peaks)
+        if old is not None:
+            made |= {name: old.cases.samples(name) for name, network in wanted.items() if network in kept}
+            modules = tuple(f"{MODULES[network]}." for network in kept)
+            peaks.values |= {name: peak for name, peak in old.cases.peaks.values.items() if name.startswith(modules)}
+        write_cases(scratch / "cases", made, peaks, rows_digest(rows))
+    del reference
+    torch.cuda.empty_cache()
+    return kept
+
+
+@memory_errors()
+def add_new_cases(contents: Contents, device: torch.device) -> None:
+    """Give an older bundle the graphs that have been declared since. Each is exported when it is first built."""
+    new = [spec for name, spec in contents.declared.items() if contents.specs and name not in contents.specs]
+    for spec in new:
+        try:
+            contents.bundle.path(weights_file(spec.weights))
+            with step(f"Adding the {spec.name} graph's cases"), contents.bundle.adding() as scratch:
+                whole = [
+                    Sample({name: tensor.to(device) for name, tensor in sample.tensors.items()}, sample.label)
+                    for sample in contents.cases.samples(PIPELINE)
+                ]
+                made = graph_samples(contents.reference(device), {spec.name: spec}, whole)
+                write_samples(scratch / cases_file(spec.name), made[spec.name])
+        except CosyExportError as error:
+            log.warning("The bundle goes on without the %s graph. %s", spec.name, error)

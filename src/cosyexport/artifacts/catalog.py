@@ -1,0 +1,76 @@
+"""Which artifacts a bundle has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.kinds.estimator import DropInEstimator, estimator_exports
+from cosyexport.artifacts.kinds.graph import Graph, graph_exports
+from cosyexport.artifacts.kinds.kernels import FusedKernels
+from cosyexport.artifacts.kinds.pipeline import WholePipeline
+from cosyexport.artifacts.kinds.talker_folders import TalkerFolder, folder_exports, talker_parts
+from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
+from cosyexport.artifacts.registry import REGISTRY
+from cosyexport.artifacts.settle import Artifact, known_verdicts, settle_all
+from cosyexport.artifacts.verdict import Verdict
+from cosyexport.engines.backend import Backend
+from cosyexport.errors import ParityError
+from cosyexport.jobs import Job
+from cosyexport.profiles.estimator import PART as ESTIMATOR
+from cosyexport.profiles.estimator import estimator_files
+from cosyexport.progress import log
+from cosyexport.validators.reports.report import describe, worst_of
+
+
+def export_jobs(contents: Contents) -> dict[str, Job]:
+    """For each artifact whose files the bundle lacks, by its name, the job that writes them."""
+    return graph_exports(contents) | estimator_exports(contents) | folder_exports(contents)
+
+
+def runtime_artifacts(contents: Contents, backend: Backend, fused: bool = True) -> list[Artifact]:
+    """What the runtime runs on one back end. Each comes after those that it needs."""
+    if not contents.specs:
+        return []
+    graphs = [Graph(contents, backend, name) for name in contents.specs]
+    pipeline = WholePipeline(graphs)
+    artifacts: list[Artifact] = [*graphs, pipeline]
+    if fused and backend.runs_on_torch_streams:
+        kernel_sets = dict.fromkeys(REGISTRY[name].kernels for name in contents.specs)
+        artifacts += [FusedKernels(kernels, pipeline) for kernels in kernel_sets if kernels]
+    return artifacts
+
+
+def all_artifacts(contents: Contents, backends: Sequence[Backend], trtllm_build: str | None) -> list[Artifact]:
+    """The runtime's on each back end, and the files for other runtimes, unless the bundle was pulled without them."""
+    parts = [part for part in contents.options.parts if not contents.is_deferred(part)]
+    artifacts = [artifact for backend in backends for artifact in runtime_artifacts(contents, backend)]
+    if ESTIMATOR in parts:
+        artifacts += [DropInEstimator(contents, file, backends) for file in estimator_files(contents.options.precision)]
+    artifacts += [TalkerFolder(contents, part) for part in talker_parts(contents) if part in parts]
+    if TrtLlmEngine.name in parts:  # last and alone, because TensorRT-LLM takes all of the GPU's free memory
+        artifacts.append(TrtLlmEngine(contents, trtllm_build, needs=list(artifacts)))
+    return artifacts
+
+
+def ready_verdicts(artifacts: Sequence[Artifact]) -> dict[Artifact, Verdict]:
+    """Their verdicts on this machine. Whatever has none is built and verified first, and a failure is raised."""
+    contents = artifacts[0].contents
+    with contents.settling():
+        verdicts = known_verdicts(artifacts)
+        _require_no_failure(verdicts)
+        if missing := ", ".join(artifact.name for artifact in artifacts if artifact not in verdicts):
+            log.warning("%s has not been verified here (%s). Doing that now, once.", contents.bundle.root, missing)
+            verdicts = settle_all(artifacts)
+    _require_no_failure(verdicts)
+    return verdicts
+
+
+def _require_no_failure(verdicts: dict[Artifact, Verdict]) -> None:
+    for verdict in verdicts.values():
+        if verdict.passed is False:
+            raise ParityError(
+                f"The {verdict.graph} failed parity with {verdict.library} on {verdict.device} "
+                f"({describe(worst_of(verdict.checks))}), so this bundle does not speak there. "
+                "Run `cosyexport verify --explain`, or try another back end."
+            )

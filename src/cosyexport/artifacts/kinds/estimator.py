@@ -1,0 +1,158 @@
+"""The `estimator/` part: the drop-in files for the original runtime and its ports."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from cosyexport.artifacts.contents import Contents, cases_file
+from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest
+from cosyexport.checkpoint.source import Checkpoint
+from cosyexport.engines.backend import CPU, Backend
+from cosyexport.engines.runner import EngineError, own_stream
+from cosyexport.exporters.estimator import TooLargeError, first_rung, largest_value, write_estimators
+from cosyexport.files import disk_errors, sha256_of
+from cosyexport.jobs import Job
+from cosyexport.models.peaks import Peaks
+from cosyexport.profiles.estimator import PART, EstimatorFile, estimator_files, estimator_spec
+from cosyexport.profiles.rungs import Rung
+from cosyexport.progress import log, step
+from cosyexport.validators.checks import Check, Outcome, Subject
+from cosyexport.validators.compare.estimator import check_estimator, stock_error
+
+STOCK_TOLERANCE = 2e-3  # above float32's noise on hot scores, and below what training changes
+
+
+def _peaks(contents: Contents) -> Peaks:
+    return contents.cases.peaks.within("flow.estimator")
+
+
+def _rung_file(file: EstimatorFile) -> str:
+    """Holds the file's rung, why each faster one was left, and the hash of the file as it was written."""
+    return file.path.removesuffix(".onnx") + ".json"
+
+
+def _gigabytes(contents: Contents, file: EstimatorFile, on_cpu: bool = False) -> float:
+    return estimator_spec(contents.dims, file).memory.gigabytes(contents.gigabytes("flow"), on_cpu=on_cpu)
+
+
+def estimator_exports(contents: Contents) -> dict[str, Job]:
+    """The files of one precision share a job, because they share their weights."""
+    if PART not in contents.options.parts:
+        return {}
+    missing = [file for file in estimator_files(contents.options.precision) if not contents.bundle.has(file.path)]
+    jobs: dict[str, Job] = {}
+    for precision in dict.fromkeys(file.precision for file in missing):
+        files = [file for file in missing if file.precision == precision]
+        export = partial(_export, contents, files)
+        job = Job(f"The export of the {precision} estimator", export, _gigabytes(contents, files[0]))
+        jobs |= {file.label: job for file in files}
+    return jobs
+
+
+def _export(contents: Contents, files: Sequence[EstimatorFile]) -> None:
+    rung, peak = first_rung(files[0], contents.dims, _peaks(contents)), largest_value(contents.dims, _peaks(contents))
+    left = files[0].ladder[: files[0].ladder.index(rung)]
+    if reasons := [f"{faster.name} cannot safely hold activations of {peak:.3g}" for faster in left]:
+        log.warning("The %s estimator steps down to %s: %s.", files[0].precision, rung.name, "; ".join(reasons))
+    _write(contents, files, rung, reasons)
+
+
+def _write(contents: Contents, files: Sequence[EstimatorFile], rung: Rung, stepped_down: list[str]) -> None:
+    with step(f"Exporting the {files[0].precision} estimator in {rung.name}"), contents.bundle.adding() as scratch:
+        paths = {file: scratch / file.path for file in files}
+        write_estimators(contents.reference().flow.estimator, contents.dims, rung, _peaks(contents), paths)
+        for file, path in paths.items():
+            record = {"rung": rung.name, "stepped_down": stepped_down, "sha256": sha256_of(path)}
+            (scratch / _rung_file(file)).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+
+
+class DropInEstimator(Artifact):
+    """One file serves every back end, so a failure on any of them replaces it, and all check it again."""
+
+    def __init__(self, contents: Contents, file: EstimatorFile, backends: Sequence[Backend]) -> None:
+        self.contents = contents
+        self.file = file
+        self.backends = backends
+        self.spec = estimator_spec(contents.dims, file)
+        self.name = file.label
+        self.backend_name = backends[0].name
+        self.gigabytes = _gigabytes(contents, file, on_cpu=any(backend.device == CPU for backend in backends))
+
+    @property
+    def verdict_file(self) -> str:
+        return f"engines/{self.backends[0].key}/{self.name}.json"
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        return Fingerprint(
+            device=self.backends[0].device_name,
+            library=self.backends[0].library,
+            graph_sha256=self.contents.bundle.sha256(self.file.path),
+            profile_sha256=digest(self.spec.profile_hash, [backend.key for backend in self.backends]),
+            cases_sha256=self.contents.bundle.sha256(cases_file(PART)),
+        )
+
+    def _written(self) -> Candidate:
+        written = self.contents.bundle.read_json(_rung_file(self.file))
+        edited = written["sha256"] != self.contents.bundle.sha256(self.file.path)
+        return Candidate(rung=written["rung"], edited=edited, stepped_down=written["stepped_down"])
+
+    def candidates(self, failed: Verdict | None) -> list[Candidate]:
+        written = self._written()
+        safer = [] if written.edited else self.spec.ladder[self.spec.ladder.index(self.spec.rung(written.rung)) + 1 :]
+        if failed is None:
+            return [written, *(Candidate(rung=rung.name) for rung in safer)]
+        failing = [backend for backend in self.backends if backend.name in {c.backend for c in failed.failures}]
+        return [
+            Candidate(rung=rung.name, stepped_down=failed.reasons_to_leave())
+            for rung in safer
+            if all(backend.offers(rung) for backend in failing) and not (rung.split and failed.gave_up)
+        ]
+
+    def build(self, candidate: Candidate) -> None:
+        if candidate.rung != self._written().rung:
+            try:
+                _write(self.contents, [self.file], self.spec.rung(candidate.rung), candidate.stepped_down)
+            except TooLargeError as error:
+                raise Unavailable(str(error)) from error
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        rung = self.spec.rung(candidate.rung)
+        return Outcome([check for backend in self.backends for check in self._check(rung, backend)])
+
+    def _check(self, rung: Rung, backend: Backend) -> list[Check]:
+        """An engine is built only to be checked: each consumer builds its own."""
+        subject = Subject(self.name, backend.name, rung.name)
+        graph = self.contents.bundle.path(self.file.path)
+        with step(f"Verifying {self.file.name} in {rung.name} with {backend}"), own_stream(backend.device):
+            try:
+                with disk_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+                    built = backend.build(self.spec, graph, Path(folder, "estimator.plan"))
+                    runner = backend.open(self.spec, rung, built)
+            except EngineError as error:
+                return [subject.failed("load", str(error))]
+            tf32 = backend.rounds_to_tf32
+            over_x = backend.runs_on_torch_streams
+            return check_estimator(runner, self.file, subject, self.contents.cases, tf32=tf32, over_x=over_x)
+
+
+def warn_of_stock_estimator(checkpoint: Checkpoint, contents: Contents) -> None:
+    """Training changes flow.pt and leaves the release's ONNX file beside it as it was."""
+    if (stock := checkpoint.stock_estimator) is None:
+        return
+    remedy = "Replace it with `cosyexport install BUNDLE --into MODEL_DIR`."
+    try:
+        with step(f"Comparing {stock.name} with the flow's weights"):
+            error = stock_error(stock, contents.reference().flow)
+    except EngineError as failure:
+        log.warning("%s could not be compared with the flow's weights. %s %s", stock, str(failure).strip(), remedy)
+        return
+    if error > STOCK_TOLERANCE:
+        log.warning(
+            "%s disagrees with %s (relative error %.2g): runtimes that load it would ignore the fine-tune. %s",
+            *(stock, checkpoint.path("flow").name, error, remedy),
+        )

@@ -1,0 +1,259 @@
+"""One of the runtime's graphs on one back end. It steps down its ladder until a rung passes."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from cosyexport.artifacts.contents import EMBEDDINGS, Contents, cases_file, graph_file, weights_file
+from cosyexport.artifacts.registry import REGISTRY, export_graph, graph_trials
+from cosyexport.artifacts.settle import Artifact
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
+from cosyexport.engines.backend import CPU, PLAIN, Backend, BackendRunner, RunOptions
+from cosyexport.engines.runner import Runner, own_stream
+from cosyexport.engines.scratch import Scratch
+from cosyexport.errors import CosyExportError
+from cosyexport.files import sha256_of, write_atomically
+from cosyexport.jobs import Job
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
+from cosyexport.progress import log, step
+from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.checks import Outcome, Subject, Tolerance
+from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+from cosyexport.validators.diagnose.faults import find_fault, on_equal_inputs, shrink
+from cosyexport.validators.diagnose.polygraphy_case import why_not_saved, write_case
+
+FAILURES = "reports/failures"
+
+
+def export_rung(contents: Contents, name: str, rung: Rung) -> None:
+    spec = contents.specs[name]
+    if not contents.graph_files(spec, rung):
+        with step(f"Exporting the {name} graph in {rung.name}"), contents.bundle.adding() as scratch:
+            export_graph(contents.reference(), spec, rung, contents.cases.peaks, scratch / graph_file(spec, rung))
+
+
+def graph_exports(contents: Contents) -> dict[str, Job]:
+    jobs = {}
+    for name, spec in contents.specs.items():
+        if not contents.graph_files(spec, first := contents.ladder(spec)[0]):
+            gigabytes = spec.memory.gigabytes(contents.gigabytes(spec.weights))
+            jobs[name] = Job(f"The export of the {name} graph", partial(export_rung, contents, name, first), gigabytes)
+    return jobs
+
+
+class Engine(Artifact):
+    """An ONNX file as a back end builds and opens it. A subclass says where the file is, and how it is checked."""
+
+    def __init__(self, contents: Contents, backend: Backend, spec: GraphSpec) -> None:
+        self.contents = contents
+        self.backend = backend
+        self.spec = spec
+        self.name = spec.name
+        self.backend_name = backend.name
+        self.gigabytes = spec.memory.gigabytes(
+            contents.gigabytes(spec.weights), on_cpu=backend.device == CPU, compiling=backend.specializes
+        )
+        self._stem = f"engines/{backend.key}/{spec.name}"
+
+    def files(self, rung: Rung) -> list[str]:
+        """The ONNX file in the bundle, then those that it refers to; none if the rung has not been exported."""
+        raise NotImplementedError
+
+    def cases_sha256(self, candidate: Candidate) -> str:
+        raise NotImplementedError
+
+    def ladder(self) -> list[Rung]:
+        return list(self.spec.ladder)
+
+    @property
+    def verdict_file(self) -> str:
+        return f"{self._stem}.json"
+
+    def recorded(self) -> Verdict | None:
+        verdict = super().recorded()
+        if verdict is None or verdict.rung not in [rung.name for rung in self.spec.ladder]:
+            return None
+        here = self.name, self.backend.device_name, self.backend.library
+        return verdict if (verdict.graph, verdict.device, verdict.library) == here else None
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        plan = self.plan_file(candidate)
+        return Fingerprint(
+            device=self.backend.device_name,
+            library=self.backend.library,
+            graph_sha256=self.contents.digest(self.files(self.spec.rung(candidate.rung))),
+            profile_sha256=self.spec.profile_hash,
+            plan=plan and Path(plan).name,
+            plan_sha256=plan and self.contents.bundle.sha256(plan),
+            cases_sha256=self.cases_sha256(candidate),
+        )
+
+    def plan_file(self, candidate: Candidate) -> str | None:
+        plan = f"{self._stem}.{candidate.rung}.plan"
+        return plan if self.contents.bundle.has(plan) else None
+
+    def candidates(self, failed: Verdict | None) -> list[Candidate]:
+        """Generic kernels need no export and no build, so they come before the next rung."""
+        kernels = (False, True) if self.spec.specialized and self.backend.specializes else (False,)
+        forms = [(rung.name, generic) for rung in self.ladder() for generic in kernels]
+        earlier = failed or self.recorded()
+        if earlier is None or (earlier.rung, earlier.generic_kernels) not in forms:
+            return [Candidate(rung=rung, generic_kernels=generic) for rung, generic in forms]
+        reasons = earlier.stepped_down
+        left = forms[forms.index((earlier.rung, earlier.generic_kernels)) :]
+        edited = earlier.edited or (not failed and self._was_edited(earlier))
+        if edited:
+            left = left[:1]
+        if failed:
+            reasons = failed.reasons_to_leave()
+            left = [form for form in left[1:] if failed.plan or form[0] != failed.rung]
+        elif earlier.passed is False and not edited:
+            reasons = []
+            left = forms
+        return [Candidate(rung=r, generic_kernels=g, edited=edited, stepped_down=reasons) for r, g in left]
+
+    def _was_edited(self, earlier: Verdict) -> bool:
+        files = self.files(self.spec.rung(earlier.rung))
+        return bool(files) and self.contents.digest(files) != earlier.graph_sha256
+
+    def build(self, candidate: Candidate) -> None:
+        bundle = self.contents.bundle
+        earlier = self.recorded()
+        if earlier and earlier.rung == candidate.rung and self._plan_is_current(earlier):
+            return
+        timing_cache = f"{self._stem}.timing"
+        own = {file for file in bundle.listed("engines") if file.startswith(f"{self._stem}.")}
+        # First, so that an old plan can never be taken for this candidate's.
+        if outdated := own - {self.verdict_file, timing_cache}:
+            bundle.remove(outdated)
+        graph = self.onnx_path(self.spec.rung(candidate.rung))
+        with bundle.adding() as scratch:
+            plan = scratch / f"{self._stem}.{candidate.rung}.plan"
+            plan.parent.mkdir(parents=True)
+            if bundle.is_intact(timing_cache):
+                shutil.copyfile(bundle.path(timing_cache), scratch / timing_cache)
+            if self.backend.build(self.spec, graph, plan, scratch / timing_cache) == plan:
+                built = replace(self.unjudged(candidate), plan=plan.name, plan_sha256=sha256_of(plan))
+                write_atomically(scratch / self.verdict_file, json.dumps(built.to_json(), indent=1) + "\n")
+
+    def _plan_is_current(self, earlier: Verdict) -> bool:
+        bundle = self.contents.bundle
+        plan = self.plan_file(earlier)
+        if plan is None or not earlier.is_of(replace(self.fingerprint(earlier), cases_sha256=earlier.cases_sha256)):
+            return False
+        return bundle.is_deferred(plan) or bundle.is_intact(plan)
+
+    def onnx_path(self, rung: Rung) -> Path:
+        return self.contents.bundle.path(self.files(rung)[0])
+
+    def open(self, verdict: Verdict, options: RunOptions = PLAIN) -> BackendRunner:
+        bundle = self.contents.bundle
+        rung = self.spec.rung(verdict.rung)
+        if verdict.plan is None:
+            return self.backend.open(self.spec, rung, self.onnx_path(rung), options)
+        plan = self.plan_file(verdict)
+        if plan is None or bundle.sha256(plan) != verdict.plan_sha256:
+            raise CosyExportError(f"The {self.name} engine was built anew by another process meanwhile. Try again.")
+        if bundle.has(kernels := self._kernels_file(verdict)):
+            options = replace(options, kernel_cache=bundle.path(kernels))
+        spec = replace(self.spec, specialized=self.spec.specialized and not verdict.generic_kernels)
+        return self.backend.open(spec, rung, bundle.path(plan), options)
+
+    def keep_compiled_kernels(self, candidate: Candidate, runner: BackendRunner) -> None:
+        if kernels := runner.compiled_kernels():
+            with self.contents.bundle.adding() as scratch:
+                (scratch / self._stem).parent.mkdir(parents=True)
+                (scratch / self._kernels_file(candidate)).write_bytes(kernels)
+
+    def _kernels_file(self, candidate: Candidate) -> str:
+        return f"{self._stem}.{candidate.rung}.kernels"
+
+
+class Graph(Engine):
+    def __init__(self, contents: Contents, backend: Backend, name: str) -> None:
+        super().__init__(contents, backend, contents.specs[name])
+
+    def files(self, rung: Rung) -> list[str]:
+        return self.contents.graph_files(self.spec, rung)
+
+    def onnx_path(self, rung: Rung) -> Path:
+        return self.contents.graph(self.spec, rung)
+
+    def cases_sha256(self, candidate: Candidate) -> str:
+        cases = cases_file(self.name)
+        with_embeddings = self.contents.digest([cases, EMBEDDINGS])
+        # The first release counted the talker's embeddings among every graph's cases.
+        if self.spec.stage == "talker" or getattr(candidate, "cases_sha256", None) == with_embeddings:
+            return with_embeddings
+        return self.contents.digest([cases])
+
+    def ladder(self) -> list[Rung]:
+        usable = self.contents.ladder(self.spec)
+        return [rung for rung in usable if self.backend.offers(rung)] or [usable[0]]
+
+    def build(self, candidate: Candidate) -> None:
+        export_rung(self.contents, self.name, self.spec.rung(candidate.rung))
+        super().build(candidate)
+
+    def trials(self, runner: Runner) -> Iterator[Trial]:
+        embeddings = partial(self.contents.embeddings, self.backend.device)
+        return graph_trials(runner, self.contents.cases, self.contents.dims, embeddings, self.backend.varies_by_shape)
+
+    def tolerance(self, runner: Runner) -> Tolerance:
+        return graph_tolerance(runner, self.contents.cases, self.backend.rounds_to_tf32)
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        doing = f"Verifying the {self.name} graph in {candidate.rung} with {self.backend}"
+        with step(doing), own_stream(self.backend.device):
+            runner = self.open(self.unjudged(candidate))
+            subject = Subject(self.name, self.backend_name, candidate.rung)
+            save = partial(self._save_failure, candidate, runner) if is_last else None
+            checks = check_graph(runner, subject, self.trials(runner), self.tolerance(runner), save)
+        if all(check.status == "pass" for check in checks):
+            self.keep_compiled_kernels(candidate, runner)
+        return Outcome(checks)
+
+    def _save_failure(self, candidate: Candidate, runner: Runner, trial: Trial, outputs: dict[str, Tensor]) -> str:
+        """The Polygraphy command that runs the trial again, in the bundle's folder; empty if it cannot be kept."""
+        bundle = self.contents.bundle
+        limit = self.tolerance(runner)
+        found = find_fault(self.spec, trial, outputs, limit)
+        assert found is not None
+        fault = shrink(runner, found, limit)
+        if reason := why_not_saved(runner, fault):
+            log.info("The %s graph's failing case (%s) is not saved: %s.", self.name, trial.name, reason)
+            return ""
+        if self.spec.stage == "talker" and not bundle.is_deferred(weights_file(self.spec.weights)):
+            reference = partial(REGISTRY[self.name].reference, self.contents.reference())
+            fault = on_equal_inputs(runner, fault, limit, reference)
+        with bundle.adding() as scratch:
+            judging = write_case(scratch, f"{FAILURES}/{self.backend.key}/{self.name}", runner, fault, limit)
+        # The very plan that failed, where there is one: another build may choose other kernels.
+        file = self.plan_file(candidate) or graph_file(self.spec, runner.rung)
+        return f"{self.backend.polygraphy_command(file, self.spec.profile_index(fault.trial.sizes))} {judging}"
+
+
+class Engines:
+    """Opens settled graphs for a pipeline, each only when it is asked for."""
+
+    def __init__(self, graphs: Iterable[Graph]) -> None:
+        self._graphs = {graph.name: graph for graph in graphs}
+        self._scratch = {"talker": Scratch(), "acoustic": Scratch()}  # a stage's graphs take turns on one stream
+
+    def open(self, name: str) -> Runner:
+        graph = self._graphs[name]
+        verdict = graph.recorded()
+        assert verdict is not None
+        return graph.open(verdict, RunOptions(scratch=self._scratch[graph.spec.stage], captured=True))
+
+    def beside(self, fused: dict[str, Runner]) -> dict[str, Runner]:
+        """A runner for every graph: the given one, or else its engine."""
+        return {name: fused.get(name) or self.open(name) for name in self._graphs}

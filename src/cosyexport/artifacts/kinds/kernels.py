@@ -1,0 +1,113 @@
+"""Fused kernels: one more candidate, faster than their graphs' engines and held to the same parity."""
+
+from __future__ import annotations
+
+import importlib.util
+from contextlib import closing
+
+import torch
+
+from cosyexport.artifacts.assembly import bundle_pipeline
+from cosyexport.artifacts.contents import weights_file
+from cosyexport.artifacts.fused import Fused, Kernels
+from cosyexport.artifacts.kinds.graph import Engines
+from cosyexport.artifacts.kinds.pipeline import WholePipeline
+from cosyexport.artifacts.registry import REGISTRY
+from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest, source_digest
+from cosyexport.engines.runner import own_stream
+from cosyexport.errors import CosyExportError
+from cosyexport.profiles.rungs import AMPERE, FP16_GUARDED
+from cosyexport.progress import log, step
+from cosyexport.runtime.talker.sampling import sample
+from cosyexport.validators.checks import Check, Outcome, Subject
+from cosyexport.validators.compare.end_to_end import check_pipeline
+from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+from cosyexport.validators.compare.sampler import check_sampler
+
+RUNG = FP16_GUARDED
+
+
+class FusedKernels(Artifact):
+    backend_name = "triton"
+    fallback = "The engine"
+
+    def __init__(self, kernels: Kernels, pipeline: WholePipeline) -> None:
+        self.kernels = kernels
+        self.name = kernels.name
+        self.contents = pipeline.contents
+        self.backend = pipeline.backend
+        self.gigabytes = pipeline.gigabytes
+        self.needs = [pipeline]  # in whose check a graph may still step down
+        self.graphs = [graph for graph in pipeline.graphs if REGISTRY[graph.name].kernels == kernels]
+        self.spec = self.graphs[0].spec
+        self._pipeline = pipeline
+        self._weights = weights_file(self.spec.weights)
+
+    @property
+    def verdict_file(self) -> str:
+        return f"engines/{self.backend.key}/{self.name}.json"
+
+    def why_not(self) -> str | None:
+        if not ((whole := self._pipeline.current()) and whole.passed):
+            return "A graph failed."
+        for graph, engine in zip(self.graphs, self._engine_verdicts(), strict=True):
+            if graph.spec.rung(engine.rung).dtype != RUNG.dtype:
+                return f"They are fp16, and the {graph.name} is {engine.rung}."
+        if not importlib.util.find_spec("triton"):
+            return "Triton is not installed. Install the extra `fused`."
+        if self.backend.device.type == "cuda" and torch.cuda.get_device_capability(self.backend.device) < AMPERE:
+            return "They need an Ampere GPU or a later one."
+        try:
+            self.contents.bundle.fetch([self._weights])
+        except CosyExportError as error:  # a pulled bundle may be read-only or offline, and runs all the same
+            log.warning("%s is not used, because it needs the weights. %s", self.name, error)
+            return "They need the weights, which were not pulled."
+        return None
+
+    def _engine_verdicts(self) -> list[Verdict]:
+        return [verdict for graph in self.graphs if (verdict := graph.recorded())]
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        import triton
+
+        engines = self._engine_verdicts()
+        weights = self.contents.bundle.sha256(self._weights)
+        return Fingerprint(
+            device=self.backend.device_name,
+            library=f"{self.backend.library}, Triton {triton.__version__}",
+            graph_sha256=digest(weights, source_digest(self.kernels.sources), [e.plan_sha256 for e in engines]),
+            profile_sha256=digest(*(engine.profile_sha256 for engine in engines)),
+            cases_sha256=digest(*(engine.cases_sha256 for engine in engines)),
+        )
+
+    def candidates(self, failed: Verdict | None) -> list[Candidate]:
+        return [] if failed else [Candidate(rung=RUNG.name)]
+
+    def open(self, engines: Engines) -> Fused:
+        return self.kernels.open(self.contents, self.backend.device, engines.open)
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        try:
+            with step(f"Verifying {self.name} on {self.backend.device_name}"), own_stream(self.backend.device):
+                return Outcome(self._checks(Subject(self.name, self.backend_name, candidate.rung)))
+        except CosyExportError:
+            raise
+        except Exception as error:  # Triton's compiler has no one error class, and needs a C compiler
+            raise Unavailable(f"The engine runs. The kernels do not compile here: {error!r:.500}") from error
+
+    def _checks(self, subject: Subject) -> list[Check]:
+        cases = self.contents.cases
+        engines = Engines(self._pipeline.graphs)
+        fused = self.open(engines)
+        checks = []
+        for graph in self.graphs:
+            runner = fused.runners[graph.name]
+            trials = filter(self.kernels.covers, graph.trials(runner))
+            checks += check_graph(runner, subject, trials, graph_tolerance(runner, cases, tf32=False))
+        if fused.sampler:
+            checks.append(check_sampler(fused.sampler, subject, cases, self.contents.dims.talker, self.backend.device))
+        runners = engines.beside(fused.runners)
+        outputs = [output for graph in self.graphs for output in graph.spec.blamed_for]
+        with closing(bundle_pipeline(self.contents, runners, sampler=fused.sampler or sample)) as pipeline:
+            return checks + check_pipeline(pipeline, runners, cases, self.backend_name, False, outputs).checks

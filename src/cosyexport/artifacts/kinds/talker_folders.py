@@ -1,0 +1,71 @@
+"""The talker's folders for other runtimes. They are checked on the CPU, anew each time."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from tokenizers import Tokenizer
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.settle import Artifact
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
+from cosyexport.checkpoint.shapes import MARKER_EMBEDDING, TEXT_EMBEDDING
+from cosyexport.exporters.talker_folders.hf import write_talker_hf
+from cosyexport.exporters.talker_folders.trtllm import write_talker_trtllm
+from cosyexport.exporters.talker_folders.vllm import write_talker_vllm
+from cosyexport.jobs import Job
+from cosyexport.profiles.rungs import RUNG_OF_DTYPE
+from cosyexport.progress import step
+from cosyexport.runtime.voices.frontend import TOKENIZER
+from cosyexport.validators.checks import Outcome
+from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
+
+TALKER_POSITIONS = 520  # these folders are checked on the CPU, and their consumers bring their own attention
+WEIGHT_COPIES = 1.2  # in memory, while a folder is written or checked
+WRITERS = {"talker-hf": write_talker_hf, "talker-trtllm": write_talker_trtllm, "talker-vllm": write_talker_vllm}
+
+
+def talker_parts(contents: Contents) -> list[str]:
+    return [part for part in WRITERS if part in contents.options.parts]
+
+
+def folder_exports(contents: Contents) -> dict[str, Job]:
+    return {
+        part: Job(f"The export of {part}", partial(_write, contents, part), WEIGHT_COPIES * contents.gigabytes("llm"))
+        for part in talker_parts(contents)
+        if not contents.bundle.has(part)
+    }
+
+
+def _write(contents: Contents, part: str) -> None:
+    tokenizer = Tokenizer.from_file(str(contents.bundle.path(f"frontend/{TOKENIZER}")))
+    with step(f"Writing {part}"), contents.bundle.adding() as scratch:
+        dtype = getattr(torch, contents.options.talker_dtype)
+        WRITERS[part](scratch / part, contents.dims, contents.weights("llm"), tokenizer, dtype)
+
+
+class TalkerFolder(Artifact):
+    backend_name = "pytorch"
+    verdict_file = None
+
+    def __init__(self, contents: Contents, part: str) -> None:
+        self.contents = contents
+        self.name = part
+        self.gigabytes = WEIGHT_COPIES * contents.gigabytes("llm")
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        files = self.contents.digest(self.contents.bundle.listed(self.name))
+        return Fingerprint(device="CPU", library=f"PyTorch {torch.__version__}", graph_sha256=files)
+
+    def candidates(self, failed: Verdict | None) -> list[Candidate]:
+        return [] if failed else [Candidate(rung=RUNG_OF_DTYPE[self.contents.options.talker_dtype].name)]
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        contents = self.contents
+        arguments = contents.bundle.path(self.name), contents.dims, contents.cases.talker_cases(TALKER_POSITIONS)
+        with step(f"Verifying {self.name}"):
+            if self.name == "talker-vllm":
+                weights = contents.weights("llm")
+                return Outcome(check_talker_vllm(*arguments, weights[TEXT_EMBEDDING], weights.get(MARKER_EMBEDDING)))
+            return Outcome(check_talker_hf(*arguments) if self.name == "talker-hf" else check_talker_trtllm(*arguments))

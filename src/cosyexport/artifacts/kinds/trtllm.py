@@ -1,0 +1,139 @@
+"""The talker's TensorRT-LLM engine, where `trtllm-build` can be had."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.kinds.talker_folders import TALKER_POSITIONS
+from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest
+from cosyexport.engines.trtllm.program import PLAN, PROGRAM, TrtLlm, build_arguments
+from cosyexport.errors import CosyExportError
+from cosyexport.files import sha256_of, write_atomically
+from cosyexport.models.joint_vocab import JointVocab, metadata_name
+from cosyexport.profiles.rungs import RUNG_OF_DTYPE
+from cosyexport.progress import step
+from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.checks import Outcome, Subject
+from cosyexport.validators.compare.joint_logits import check_joint, renumber
+
+
+def trtllm_key(program: str | None) -> str | None:
+    """The folder under `engines/` for this machine's GPU and TensorRT-LLM. A program that the user named must work."""
+    try:
+        return TrtLlm.find(program).key
+    except CosyExportError:
+        if program is not None:
+            raise
+        return None
+
+
+class TrtLlmEngine(Artifact):
+    name = "talker-trtllm"
+    backend_name = "tensorrt-llm"
+    gigabytes = 0.0  # it runs alone
+
+    def __init__(self, contents: Contents, program: str | None, needs: Sequence[Artifact] = ()) -> None:
+        self.contents = contents
+        self.needs = needs
+        self._program = program
+        self._max_batch = contents.options.limits.max_batch
+        self._max_context = contents.options.limits.max_context
+
+    @cached_property
+    def trtllm(self) -> TrtLlm:
+        return TrtLlm.find(self._program)
+
+    @property
+    def folder(self) -> str:
+        """Of the engine, in the bundle."""
+        return f"engines/{self.trtllm.key}"
+
+    @property
+    def verdict_file(self) -> str:
+        return f"{self.folder}/{self.name}.json"
+
+    @property
+    def _dtype(self) -> str:
+        return self.contents.options.talker_dtype
+
+    def why_not(self) -> str | None:
+        try:
+            _ = self.trtllm
+        except CosyExportError as error:
+            output = f"../{self.name}-engine"  # not into the bundle, whose manifest would not list the engine
+            arguments = build_arguments(self.name, output, self._dtype, self._max_batch, self._max_context)
+            return f"{error} To build by hand, run in the bundle's folder: {shlex.join([PROGRAM, *arguments])}"
+        return None
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        bundle = self.contents.bundle
+        plan = f"{self.folder}/{PLAN}"
+        limits = {"max_batch": self._max_batch, "max_context": self._max_context}
+        return Fingerprint(
+            device=self.trtllm.device,
+            library=self.trtllm.library,
+            graph_sha256=bundle.sha256(f"{self.name}/rank0.safetensors"),
+            profile_sha256=digest(bundle.sha256(f"{self.name}/config.json"), limits),
+            plan=PLAN,
+            plan_sha256=bundle.sha256(plan) if bundle.has(plan) else None,
+        )
+
+    def candidates(self, failed: Verdict | None) -> list[Candidate]:
+        return [] if failed else [Candidate(rung=RUNG_OF_DTYPE[self._dtype].name)]
+
+    def build(self, candidate: Candidate) -> None:
+        """An old engine stays until the new one is whole."""
+        bundle = self.contents.bundle
+        whole = all(bundle.is_deferred(file) or bundle.is_intact(file) for file in bundle.listed(self.folder))
+        if whole and (earlier := self.recorded()) and earlier.is_of(self.fingerprint(earlier)):
+            return
+        with step(f"Building the {self.name} engine for {self.trtllm.device}"), bundle.adding() as scratch:
+            checkpoint = bundle.path(self.name)
+            (output := scratch / self.folder).mkdir(parents=True)
+            try:
+                self.trtllm.build(checkpoint, output, self._dtype, self._max_batch, self._max_context)
+            except CosyExportError as error:
+                raise Unavailable(str(error)) from error
+            built = replace(self.unjudged(candidate), plan_sha256=sha256_of(output / PLAN))
+            write_atomically(scratch / self.verdict_file, json.dumps(built.to_json(), indent=1) + "\n")
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        bundle = self.contents.bundle
+        dims = self.contents.dims
+        subject = Subject(self.name, self.backend_name, candidate.rung)
+        offset = bundle.read_json(f"{self.name}/{metadata_name(dims.family)}")["speech_token_offset"]
+        vocab = JointVocab(offset, dims.talker)
+        # An engine leaves room for one new token, so the last position of a full context has no logits.
+        cut = [_before(case, self._max_context - 1) for case in self.contents.cases.talker_cases(TALKER_POSITIONS)]
+        cases = [case for case in cut if len(case.steps)]
+        skipped = [
+            subject.not_run(case.name, "longer than the engine's context") for case in cut if not len(case.steps)
+        ]
+        inputs = [(ids, case.steps) for case in cases if (ids := renumber(case.ids, vocab)) is not None]
+        prompts = [prompt for ids, steps in inputs for prompt in _prefixes(ids, steps)]
+        # One call for all cases: starting TensorRT-LLM takes far longer than running it.
+        logits = self.trtllm.logits(bundle.path(self.folder), self._dtype, prompts) if prompts else torch.empty(0)
+        rows = dict(zip(prompts, logits, strict=True))
+
+        def forward(ids: Tensor, steps: Tensor) -> Tensor:
+            return torch.stack([rows[prompt] for prompt in _prefixes(ids, steps)])
+
+        return Outcome(check_joint(subject, vocab, cases, forward, dims.talker.sampling.top_k) + skipped)
+
+
+def _before(case: TalkerCase, position: int) -> TalkerCase:
+    kept = case.steps < position
+    return TalkerCase(case.name, case.ids, case.steps[kept], case.logits[kept])
+
+
+def _prefixes(ids: Tensor, steps: Tensor) -> list[tuple[int, ...]]:
+    return [tuple(ids[: position + 1].tolist()) for position in steps.tolist()]

@@ -1,0 +1,99 @@
+"""For each graph that profiles/graphs.py declares, the code that exports it and the code that checks it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from cosyexport.artifacts.fused import TALKER_KERNELS, VOCODER_KERNELS, Kernels
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.engines.runner import Runner
+from cosyexport.exporters.onnx.flow import FlowGraph, encoder_graph
+from cosyexport.exporters.onnx.pitch import PitchGraph, source_graph
+from cosyexport.exporters.onnx.talker import TalkerGraph
+from cosyexport.exporters.onnx.vocoder import VocoderGraph
+from cosyexport.exporters.onnx.write import write_onnx
+from cosyexport.models import as_graphs
+from cosyexport.models.peaks import Peaks
+from cosyexport.models.reference import Reference, true_float32
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
+from cosyexport.progress import bar
+from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.validators.cases import samples
+from cosyexport.validators.cases.samples import SampleMaker
+from cosyexport.validators.cases.store import Cases, Sample
+from cosyexport.validators.cases.talker_trials import talker_trials
+from cosyexport.validators.cases.trials import Trial, TrialSource, frame_trials
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: Callable[[Reference, GraphSpec, Rung, Peaks], nn.Module]  # what is traced into ONNX
+    reference: as_graphs.GraphFunction  # what the graph must equal
+    samples: Callable[[SampleMaker], Iterator[Sample]]  # its cases, made once, at the export
+    trials: Callable[[TrialSource], Iterator[Trial]] = frame_trials  # the calls that are put together from those
+    kernels: Kernels | None = None
+
+
+REGISTRY = {
+    "talker": Entry(
+        lambda reference, spec, rung, peaks: TalkerGraph(reference.talker, spec, rung, peaks),
+        as_graphs.talker,
+        samples.talker,
+        talker_trials,
+        TALKER_KERNELS,
+    ),
+    "encoder": Entry(
+        lambda reference, spec, rung, peaks: encoder_graph(reference.flow, spec, rung, peaks),
+        as_graphs.encoder,
+        samples.encoder,
+    ),
+    "flow": Entry(
+        lambda reference, spec, rung, peaks: FlowGraph(reference.flow, spec, rung, peaks),
+        as_graphs.flow,
+        samples.flow,
+    ),
+    "pitch": Entry(
+        lambda reference, spec, rung, peaks: PitchGraph(reference.hift.pitch, peaks),
+        as_graphs.pitch,
+        samples.pitch,
+    ),
+    "source": Entry(
+        lambda reference, spec, rung, peaks: source_graph(reference.hift.source),
+        as_graphs.source,
+        samples.source,
+    ),
+    "vocoder": Entry(
+        lambda reference, spec, rung, peaks: VocoderGraph(reference.hift.decoder, rung),
+        as_graphs.vocoder,
+        samples.vocoder,
+        kernels=VOCODER_KERNELS,
+    ),
+}
+
+
+def export_graph(reference: Reference, spec: GraphSpec, rung: Rung, peaks: Peaks, path: Path) -> None:
+    write_onnx(REGISTRY[spec.name].module(reference, spec, rung, peaks.within(spec.network)), spec, rung, path)
+
+
+def graph_samples(
+    reference: Reference, specs: Mapping[str, GraphSpec], utterances: Sequence[Sample]
+) -> dict[str, list[Sample]]:
+    made = {}
+    with true_float32():
+        for name in bar(specs, "Making cases", unit="graph"):
+            entry = REGISTRY[name]
+            made[name] = list(entry.samples(SampleMaker(reference, specs[name], entry.reference, utterances)))
+    return made
+
+
+def graph_trials(
+    runner: Runner, cases: Cases, dims: ModelDims, embeddings: Callable[[], Embeddings], every_shape: bool = False
+) -> Iterator[Trial]:
+    """`every_shape` adds each shape that the runtime pads to, since an engine may choose other kernels for each."""
+    name = runner.spec.name
+    return REGISTRY[name].trials(TrialSource(runner, cases.samples(name), dims, embeddings, every_shape))

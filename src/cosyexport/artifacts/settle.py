@@ -1,0 +1,171 @@
+"""The one way in which anything is built, checked and recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, Protocol
+
+from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, read_verdict
+from cosyexport.engines.runner import EngineError
+from cosyexport.errors import CosyExportError
+from cosyexport.jobs import Job, run_jobs
+from cosyexport.progress import log
+from cosyexport.validators.checks import Outcome, Subject
+
+
+class Unavailable(CosyExportError):
+    """A candidate cannot be made here. That says nothing of its numbers, so no verdict is recorded."""
+
+
+class Artifact(Protocol):
+    """Something of a bundle that must pass parity before it is used. It must pickle, to be settled in a job."""
+
+    contents: Contents
+    name: str
+    backend_name: str  # of its rows in a report
+    gigabytes: float  # of memory that building and checking it take, roughly
+    needs: Sequence[Artifact] = ()  # those that are settled before it
+    fallback: str = ""  # what runs in its place if it fails; without one, the bundle fails with it
+
+    @property
+    def verdict_file(self) -> str | None:
+        """None for an artifact that is checked anew each time."""
+
+    def why_not(self) -> str | None:
+        """Why it cannot be checked on this machine, or as things stand."""
+        return None
+
+    def fingerprint(self, candidate: Candidate) -> Fingerprint:
+        """Of the candidate as the bundle holds it now."""
+
+    def candidates(self, failed: Verdict | None) -> Sequence[Candidate]:
+        """From fast to safe: those to try at the start, or those that are left after a failure."""
+
+    def build(self, candidate: Candidate) -> None:
+        """Make whatever of the candidate is missing or stale."""
+        return
+
+    def check(self, candidate: Candidate, is_last: bool) -> Outcome: ...
+
+    def recorded(self) -> Verdict | None:
+        """The verdict in the bundle, whether or not it still holds."""
+        return read_verdict(self.contents.bundle, self.verdict_file)
+
+    def current(self) -> Verdict | None:
+        """The verdict in the bundle, if it is final and of what would run now."""
+        verdict = self.recorded()
+        if verdict is None or not (verdict.is_final or (self.fallback and verdict.checks)):
+            return None
+        return verdict if verdict.is_of(self.fingerprint(verdict)) else None
+
+    def unjudged(self, candidate: Candidate) -> Verdict:
+        chosen = {part.name: getattr(candidate, part.name) for part in fields(Candidate)}
+        return Verdict(graph=self.name, **chosen, **vars(self.fingerprint(candidate)))
+
+
+def settle(artifact: Artifact, failed: Verdict | None = None, *, check: bool = True) -> Verdict:
+    """Try the candidates until one passes, and record the verdict. Without `check`, until one builds.
+
+    `failed` starts below a candidate that has failed elsewhere: in the whole pipeline's check.
+    """
+    artifact.contents.reload()
+    if reason := artifact.why_not():
+        return _not_run(artifact, reason)
+    verdict = failed
+    while (verdict is None or verdict.failures) and (candidates := artifact.candidates(verdict)):
+        if verdict and candidates[0].stepped_down:
+            log.warning("%s steps down: %s.", artifact.name, candidates[0].stepped_down[-1])
+        try:
+            verdict = _attempt(artifact, candidates[0], check, is_last=len(candidates) == 1)
+        except Unavailable as error:
+            if not check:
+                raise
+            log.warning("%s: %s", artifact.name, error)
+            if verdict is None:
+                return _not_run(artifact, str(error))
+            break
+    assert verdict is not None
+    if not check:
+        return verdict
+    return _record(artifact, _fall_back(artifact, verdict) if artifact.fallback and verdict.failures else verdict)
+
+
+def _attempt(artifact: Artifact, candidate: Candidate, check: bool, is_last: bool) -> Verdict:
+    try:
+        artifact.build(candidate)
+        outcome = artifact.check(candidate, is_last) if check else Outcome([])
+    except EngineError as error:
+        if is_last and not check and not artifact.fallback:
+            raise
+        outcome = Outcome([Subject(artifact.name, artifact.backend_name, candidate.rung).failed("load", str(error))])
+    statuses = {check.status for check in outcome.checks} - {"not run"}
+    passed = statuses == {"pass"} if statuses else None
+    verdict = replace(artifact.unjudged(candidate), passed=passed, checks=outcome.checks, audio=outcome.audio)
+    return replace(verdict, edited=verdict.edited and not passed)
+
+
+def _not_run(artifact: Artifact, reason: str) -> Verdict:
+    row = Subject(artifact.name, artifact.backend_name, "-").not_run("all", reason)
+    return Verdict(graph=artifact.name, rung="-", device="", library="", graph_sha256="", checks=[row])
+
+
+def _fall_back(artifact: Artifact, failed: Verdict) -> Verdict:
+    """That is slower, but no failure of the bundle. Wrong numbers are remembered; a library that gave up is not."""
+    reason = f"{artifact.fallback} runs in its place: {failed.reasons_to_leave()[-1]}."
+    log.warning("%s is not used. %s", artifact.name, reason)
+    not_run = _not_run(artifact, reason)
+    return not_run if failed.gave_up else replace(failed, passed=None, checks=not_run.checks)
+
+
+def _record(artifact: Artifact, verdict: Verdict) -> Verdict:
+    if artifact.verdict_file is None or not verdict.library:
+        return verdict
+    if artifact.contents.bundle.writable:
+        artifact.contents.bundle.write_json(artifact.verdict_file, verdict.to_json())
+    else:
+        log.warning("A read-only bundle cannot keep this verdict. Run `cosyexport verify` on a copy, and use that.")
+    return verdict
+
+
+def known_verdicts(artifacts: Sequence[Artifact], unwritten: Collection[str] = ()) -> dict[Artifact, Verdict]:
+    """Of the artifacts that need no work, and depend on none that does."""
+    known: dict[Artifact, Verdict] = {}
+    for artifact in artifacts:
+        if artifact.name not in unwritten and all(needed in known for needed in artifact.needs):
+            reason = artifact.why_not()
+            if verdict := _not_run(artifact, reason) if reason else artifact.current():
+                known[artifact] = verdict
+    return known
+
+
+def settle_all(
+    artifacts: Sequence[Artifact], *, again: bool = False, check: bool = True, exports: Mapping[str, Job] | None = None
+) -> dict[Artifact, Verdict]:
+    """Side by side, each as soon as it can start. A verdict that still holds is kept, unless `again`.
+
+    `exports` has the jobs that have yet to write the artifacts' files, by the artifacts' names.
+    """
+    exports = exports or {}
+    known = {} if again or not check else known_verdicts(artifacts, exports)
+    jobs: dict[Artifact, Job] = {}
+    for artifact in (artifact for artifact in artifacts if artifact not in known):
+        needs = [jobs[needed] for needed in artifact.needs if needed in jobs]
+        needs += [exports[artifact.name]] if artifact.name in exports else []
+        name = f"The job for {artifact.name} with {artifact.backend_name}"
+        jobs[artifact] = Job(name, partial(_settle_after, artifact, check), artifact.gigabytes, needs)
+    everything = [*dict.fromkeys(exports.values()), *jobs.values()]
+    results = dict(zip(everything, run_jobs(everything), strict=True))
+    verdicts = {artifact: known.get(artifact) or results[jobs[artifact]] for artifact in artifacts}
+    for artifact, verdict in verdicts.items():
+        artifact.contents.reload()
+        # The pipeline's check may have made a graph step down since its own job.
+        if verdict.passed and (later := artifact.recorded()) and len(later.stepped_down) > len(verdict.stepped_down):
+            verdicts[artifact] = later
+    return verdicts
+
+
+def _settle_after(artifact: Artifact, check: bool, *_results: Any) -> Verdict:
+    return settle(artifact, check=check)
