@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -102,14 +103,28 @@ def _fixed_text(bundle: str | None) -> str:
 
 
 class _Served:
-    """A server as the target of traffic. A known voice is a recording that the server has met, sent again."""
+    """A server as the target of traffic."""
 
-    def __init__(self, server: SpeechApi, model: str, traffic: Traffic) -> None:
+    def __init__(self, server: SpeechApi, model: str) -> None:
         self._server = server
         self._model = model
-        self._known = [_voice_fields(recording) for recording in traffic.known]
-        for index, recording in enumerate(traffic.known):
-            list(self.send(TrafficRequest(recording.transcript, tokens=8, seed=0, voice=index), LOADS["known_1"]))
+        self._known: list[dict[str, str]] = []
+        self.uploaded: list[str] = []
+
+    def prepare(self, recording: Recording) -> None:
+        """Upload a known voice. If the server takes none, each request brings the recording, which it has met."""
+        name = f"bench-{secrets.token_hex(6)}"
+        if self._server.upload_voice(name, recording.samples, recording.rate, recording.transcript):
+            self.uploaded.append(name)
+            self._known.append({"voice": name})
+        else:
+            self._known.append(_voice_fields(recording))
+            first = TrafficRequest(recording.transcript, tokens=8, seed=0, voice=len(self._known) - 1)
+            list(self.send(first, LOADS["known_1"]))
+
+    def close(self) -> None:
+        for name in self.uploaded:
+            self._server.delete_voice(name)
 
     def send(self, request: TrafficRequest, load: LoadSpec) -> Iterator[float]:
         voice = self._known[request.voice] if isinstance(request.voice, int) else _voice_fields(request.voice)
@@ -130,14 +145,16 @@ def run_url_traffic(bench: UrlTrafficBench) -> dict[str, Any]:
     with closing(SpeechApi(bench.url, bench.api_key)) as server:
         model = bench.model or server.first_model()
         traffic = Traffic(bench.bundle)
-        target = _Served(server, model, traffic)
-        for name in names:
-            with step(f"Load {name}"):
-                loads.append(traffic.measure(target, name, bench.seconds))
+        with closing(_Served(server, model)) as target:
+            for recording in traffic.known:
+                target.prepare(recording)
+            for name in names:
+                with step(f"Load {name}"):
+                    loads.append(traffic.measure(target, name, bench.seconds))
     return {
         "headline": headline(loads, {}),
         "url": server.root,
         "model": model,
-        "workload": traffic.describe(bench.seconds),
+        "workload": traffic.describe(bench.seconds) | {"known_voices_uploaded": bool(target.uploaded)},
         "loads": loads,
     }

@@ -65,12 +65,23 @@ class SpeechApi:
                 yield len(block) / (2 * rate)
                 block = next(blocks, b"")
 
+    def upload_voice(self, name: str, samples: np.ndarray, rate: int, transcript: str) -> bool:
+        """Whether the server has taken the voice. The form is vllm-omni's."""
+        form = {"name": name, "ref_text": transcript, "consent": "synthetic speech, for a benchmark"}
+        files = {"audio_sample": ("voice.wav", _wav_bytes(samples, rate), "audio/wav")}
+        with self._ask("POST", "/audio/voices", may_refuse=True, data=form, files=files) as response:
+            return response.is_success
+
+    def delete_voice(self, name: str) -> None:
+        with self._ask("DELETE", f"/audio/voices/{name}"):
+            pass
+
     @contextmanager
-    def _ask(self, method: str, path: str, **content: Any) -> Iterator[httpx.Response]:
+    def _ask(self, method: str, path: str, may_refuse: bool = False, **content: Any) -> Iterator[httpx.Response]:
         url = self.root + path
         try:
             with self._client.stream(method, url, **content) as response:
-                if not response.is_success:
+                if not (response.is_success or may_refuse):
                     response.read()
                     remedy = REMEDIES.get(response.status_code, "Check --url, --model, --voice and --tokens.")
                     kind = BusyError if response.status_code == httpx.codes.TOO_MANY_REQUESTS else CosyExportError
@@ -80,7 +91,7 @@ class SpeechApi:
             raise CosyExportError(f"{url} gave no complete answer ({error!r}). Check --url and the server.") from error
 
 
-def wav_bytes(samples: np.ndarray, rate: int) -> bytes:
+def _wav_bytes(samples: np.ndarray, rate: int) -> bytes:
     file = io.BytesIO()
     soundfile.write(file, samples, rate, "PCM_16", format="WAV")
     return file.getvalue()
@@ -88,7 +99,7 @@ def wav_bytes(samples: np.ndarray, rate: int) -> bytes:
 
 def recording_fields(samples: np.ndarray, rate: int, transcript: str) -> dict[str, str]:
     """The fields with which a request brings its own voice."""
-    encoded = base64.b64encode(wav_bytes(samples, rate)).decode("ascii")
+    encoded = base64.b64encode(_wav_bytes(samples, rate)).decode("ascii")
     return {"ref_audio": f"data:audio/wav;base64,{encoded}", "ref_text": transcript}
 
 

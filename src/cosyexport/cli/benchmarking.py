@@ -50,10 +50,12 @@ LOAD_COLUMNS = {
 @click.option("--traffic", is_flag=True, help="Time sustained, varied traffic in place of the fixed workload.")
 @click.option("--load", "loads", multiple=True, type=click.Choice(LOADS), help="With --traffic: only this load. [all]")
 @click.option("--seconds", default=8.0, help="With --traffic: how long each load is measured.")
-@click.option("--concurrency", "-c", multiple=True, type=int, default=(1, 4, 8, 16), help="Give it once for each load.")
+@click.option(
+    "--concurrency", "-c", multiple=True, type=int, default=(1, 4, 8, 16), help="Clients at once; repeat it."
+)
 @click.option("--rounds", default=5, help="How often each measurement is repeated.")
 @click.option("--baseline/--no-baseline", default=True, help="Time the PyTorch reference too.")
-@click.option("--batch-invariant", is_flag=True, help="Measure what that mode costs.")
+@click.option("--batch-invariant", is_flag=True, help="Time the mode that makes audio independent of batching.")
 @click.option("--url", help=f"Load this server of OpenAI's speech API instead. Key: ${API_KEY_VARIABLE}.")
 @click.option("--voice", help="With --url: one of the server's voices. [a recording, sent with each request]")
 @click.option("--model", help="With --url: the model's name. [the first that the server lists]")
@@ -100,6 +102,8 @@ def _traffic_lines(results: dict[str, Any]) -> Iterator[str]:
     for name in ("estimator_500", "estimator_3000"):
         if ms := results["headline"][f"{name}_ms"]:
             yield f"{STAGES[name].capitalize()}: {ms:.2f} ms."
+    if results["workload"].get("known_voices_uploaded") is False:
+        yield "The server takes no voice uploads, so the known voices' recordings were sent with each request."
     if results["workload"].get("released_size_encoders") is False:
         yield f"The recorded loads are {TINY_ENCODERS}."
 
