@@ -50,9 +50,7 @@ LOAD_COLUMNS = {
 @click.option("--traffic", is_flag=True, help="Time sustained, varied traffic in place of the fixed workload.")
 @click.option("--load", "loads", multiple=True, type=click.Choice(LOADS), help="With --traffic: only this load. [all]")
 @click.option("--seconds", default=8.0, help="With --traffic: how long each load is measured.")
-@click.option(
-    "--concurrency", "-c", multiple=True, type=int, default=(1, 4, 8, 16), help="Clients at once; repeat it."
-)
+@click.option("--concurrency", "-c", multiple=True, type=int, default=(1, 4, 8, 16), help="Clients at once; repeat it.")
 @click.option("--rounds", default=5, help="How often each measurement is repeated.")
 @click.option("--baseline/--no-baseline", default=True, help="Time the PyTorch reference too.")
 @click.option("--batch-invariant", is_flag=True, help="Time the mode that makes audio independent of batching.")

@@ -40,14 +40,16 @@ def has_cuda() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
-def new_session(graph: Path, options: onnxruntime.SessionOptions, gpu: int | None) -> onnxruntime.InferenceSession:
+def new_session(
+    graph: Path | bytes, options: onnxruntime.SessionOptions, gpu: int | None
+) -> onnxruntime.InferenceSession:
     """It is on the CPU if CUDA does not start, and ONNX Runtime then logs why."""
     if gpu is None:
-        return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     onnxruntime.set_default_logger_severity(LOG_ERRORS)  # or it warns that the provider is built in, not a plugin
     try:
         cuda = CUDA_PROVIDER, {"device_id": gpu, **CUDA_OPTIONS}
-        return onnxruntime.InferenceSession(str(graph), options, providers=[cuda, "CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(graph, options, providers=[cuda, "CPUExecutionProvider"])
     finally:
         onnxruntime.set_default_logger_severity(LOG_FATAL)  # a run logs each cuDNN plan that it passes over as an error
 

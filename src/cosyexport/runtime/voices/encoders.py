@@ -1,27 +1,33 @@
-"""The two ONNX networks that listen to a recording: the speaker encoder and the speech tokenizer."""
+"""The two networks that listen to a recording: the speaker encoder and the speech tokenizer."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 from torch import Tensor
 
+from cosyexport.checkpoint.config.dims import MelDims
+from cosyexport.engines.average_pooling import pin_average_pooling
 from cosyexport.engines.onnx_runtime import CUDA_PROVIDER, LOG_ERRORS, has_cuda, new_session
 from cosyexport.errors import CosyExportError
-from cosyexport.models.features import ENCODER_RATE, HOP_SAMPLES, kaldi_fbank, whisper_mel
+from cosyexport.models.features import ENCODER_RATE, HOP_SAMPLES, flow_mel, kaldi_fbank, resample, whisper_mel
+from cosyexport.profiles.prompt_encoders import FRAMES_PER_TOKEN
 from cosyexport.progress import bar, log
 from cosyexport.runtime.cuda_graphs import NO_CAPTURE
 from cosyexport.runtime.voices.audio import MAX_PROMPT_SECONDS
+from cosyexport.runtime.voices.encoder_engines import Encoded, EncoderEngine
 
 SPEAKER_ENCODER = "speaker_encoder.onnx"
 SPEECH_TOKENIZER = "speech_tokenizer.onnx"
-TOKEN_SAMPLES = 4 * HOP_SAMPLES
+TOKEN_SAMPLES = FRAMES_PER_TOKEN * HOP_SAMPLES
 MAX_PIECE_SAMPLES = int(MAX_PROMPT_SECONDS * ENCODER_RATE)
 CUT_SEARCH_SAMPLES = 10 * ENCODER_RATE  # a piece ends at the quietest point of its last ten seconds
 MIN_TAIL_SAMPLES = ENCODER_RATE
@@ -29,27 +35,57 @@ PAUSE_TOKENS = 4  # loudness is measured over this many tokens
 
 
 class PromptEncoders:
-    """Both take mono waves, (samples,) at 16 kHz. Each network is opened when it is first used."""
+    """Each runs as its engine if `engines` has one for its file, and otherwise on ONNX Runtime, on the caller's thread.
 
-    def __init__(self, folder: Path, cuda_device: int | None) -> None:
+    Waves are mono, (samples,). Each network is opened when it is first used.
+    """
+
+    def __init__(self, folder: Path, cuda_device: int | None, engines: Mapping[str, EncoderEngine] = {}) -> None:
         self._speaker = _Network(folder / SPEAKER_ENCODER, cuda_device)
         self._tokenizer = _Network(folder / SPEECH_TOKENIZER, cuda_device)
+        self._engines = engines
+
+    def warm_up(self) -> None:
+        for engine in self._engines.values():
+            if engine.starts():
+                engine.warm_up()
+
+    def encode(self, wave: Tensor, rate: int, mel: MelDims) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A recording of at most 30 s -> its tokens (tokens,), mel (80, frames) and speaker vector (192,)."""
+        tokenized = self._submit(SPEECH_TOKENIZER, wave, rate)
+        identified = self._submit(SPEAKER_ENCODER, wave, rate)
+        narrow = wave if tokenized and identified else resample(wave, rate, ENCODER_RATE)
+        speaker = identified.result()["speaker"] if identified else self.speaker(narrow)
+        if tokenized:
+            return tokenized.result()["tokens"], tokenized.result()["mel"], speaker
+        return self.tokens(narrow), flow_mel(resample(wave, rate, mel.sample_rate), mel).numpy(), speaker
 
     def speaker(self, wave: Tensor) -> np.ndarray:
+        """At 16 kHz and of any length, so always on ONNX Runtime."""
         return self._speaker(kaldi_fbank(wave)[None].numpy())
 
     def tokens(self, wave: Tensor) -> np.ndarray:
+        """At 16 kHz and of any length."""
         pieces = list(_cut_at_pauses(wave))
-        mels = (whisper_mel(piece)[None].numpy() for piece in (bar(pieces, "Listening") if pieces[1:] else pieces))
-        return np.concatenate(
-            [self._tokenizer(mel, np.array([mel.shape[2]], np.int32)) for mel in mels], dtype=np.int64
-        )
+        shown = bar(pieces, "Listening") if pieces[1:] else pieces
+        return np.concatenate([self._tokens_of_piece(piece) for piece in shown], dtype=np.int64)
+
+    def _tokens_of_piece(self, wave: Tensor) -> np.ndarray:
+        if tokenized := self._submit(SPEECH_TOKENIZER, wave, ENCODER_RATE):
+            return tokenized.result()["tokens"]
+        mel = whisper_mel(wave)[None].numpy()
+        return self._tokenizer(mel, np.array([mel.shape[2]], np.int32))
+
+    def _submit(self, file: str, wave: Tensor, rate: int) -> Future[Encoded] | None:
+        engine = self._engines.get(file)
+        return engine.submit(wave, rate) if engine and engine.starts() else None
 
 
 def _cut_at_pauses(wave: Tensor) -> Iterator[Tensor]:
     """Pieces that fit the speech tokenizer. Cuts fall between tokens, so that the whole keeps its duration."""
     while len(wave) > MAX_PIECE_SAMPLES:
-        start, end = MAX_PIECE_SAMPLES - CUT_SEARCH_SAMPLES, min(MAX_PIECE_SAMPLES, len(wave) - MIN_TAIL_SAMPLES)
+        start = MAX_PIECE_SAMPLES - CUT_SEARCH_SAMPLES
+        end = min(MAX_PIECE_SAMPLES, len(wave) - MIN_TAIL_SAMPLES)
         loudness = wave[start:end].square().unfold(0, PAUSE_TOKENS * TOKEN_SAMPLES, TOKEN_SAMPLES).sum(1)
         cut = start + (int(loudness.argmin()) + PAUSE_TOKENS // 2) * TOKEN_SAMPLES
         yield wave[:cut]
@@ -59,7 +95,8 @@ def _cut_at_pauses(wave: Tensor) -> Iterator[Tensor]:
 
 class _Network:
     def __init__(self, path: Path, cuda_device: int | None) -> None:
-        self._path, self._cuda_device = path, cuda_device
+        self._path = path
+        self._cuda_device = cuda_device
         self._session: Any = None
         self._opening = threading.Lock()
 
@@ -67,7 +104,7 @@ class _Network:
         """The first output, flat. Inputs go by position, as their names differ between releases."""
         try:
             with self._opening:
-                self._session = self._session or _open_session(self._path, self._cuda_device)
+                self._session = self._session or self._open()
             feed = {declared.name: value for declared, value in zip(self._session.get_inputs(), inputs, strict=True)}
             return self._session.run(None, feed)[0].ravel()
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -75,14 +112,23 @@ class _Network:
                 f"{self._path}: ONNX Runtime cannot run it ({error}). Export the bundle again from a whole checkpoint."
             ) from error
 
+    def _open(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = LOG_ERRORS
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to running requests
+        # The tokenizer has no pooling, and is too large to be read twice for nothing.
+        graph = with_pinned_pooling(self._path) if self._path.name == SPEAKER_ENCODER else self._path
+        on_cuda = self._cuda_device is not None and has_cuda()
+        with NO_CAPTURE if on_cuda else nullcontext():  # starting the CUDA provider waits for the whole device
+            session = new_session(graph, options, self._cuda_device if on_cuda else None)
+        if on_cuda and CUDA_PROVIDER not in session.get_providers():
+            log.warning(
+                "%s runs on the CPU: ONNX Runtime could not start CUDA. See `cosyexport doctor`.", self._path.name
+            )
+        return session
 
-def _open_session(path: Path, cuda_device: int | None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = LOG_ERRORS
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to running requests
-    on_cuda = cuda_device is not None and has_cuda()
-    with NO_CAPTURE if on_cuda else nullcontext():  # starting the CUDA provider waits for the whole device
-        session = new_session(path, options, cuda_device if on_cuda else None)
-    if on_cuda and CUDA_PROVIDER not in session.get_providers():
-        log.warning("%s runs on the CPU: ONNX Runtime could not start CUDA. See `cosyexport doctor`.", path.name)
-    return session
+
+def with_pinned_pooling(path: Path) -> bytes:
+    model = ir.load(path)
+    pin_average_pooling(model)
+    return ir.to_proto(model).SerializeToString()

@@ -7,7 +7,7 @@ import os
 import shutil
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,10 +19,11 @@ from cosyexport.checkpoint.source import Checkpoint
 from cosyexport.checkpoint.tensor_files import load_tensors_safely
 from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors
-from cosyexport.models.features import ENCODER_RATE, flow_mel, resample
-from cosyexport.models.tokenizer import TextTokenizer, build_tokenizer, check_unicode
+from cosyexport.models.features import ENCODER_RATE, resample
+from cosyexport.models.tokenizer import TextTokenizer, check_unicode, checkpoint_tokenizer
 from cosyexport.models.vocabulary import END_OF_PROMPT, VOCABULARIES
 from cosyexport.runtime.voices.audio import AudioSource, read_audio
+from cosyexport.runtime.voices.encoder_engines import EncoderEngine
 from cosyexport.runtime.voices.encoders import SPEAKER_ENCODER, SPEECH_TOKENIZER, PromptEncoders
 from cosyexport.runtime.voices.named import (
     SUFFIX,
@@ -42,13 +43,9 @@ MAX_NAMES_SHOWN = 30
 
 def write_frontend(checkpoint: Checkpoint, folder: Path) -> None:
     """Fill `folder` with all that `Frontend` needs."""
-    dims, built = checkpoint.dims, build_tokenizer(checkpoint.tokenizer_folder, checkpoint.dims.family)
+    dims = checkpoint.dims
+    built = checkpoint_tokenizer(checkpoint)
     tokenizer = TextTokenizer(built)
-    if tokenizer.size > dims.talker.text_vocab:
-        raise CosyExportError(
-            f"{checkpoint.tokenizer_folder} has {tokenizer.size} tokens, but the talker embeds "
-            f"{dims.talker.text_vocab}. Use the tokenizer that the talker was trained with."
-        )
     with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / TOKENIZER).write_text(built.to_str(), encoding="utf-8")
@@ -65,13 +62,15 @@ class _CacheEntry:
 
 
 class Frontend:
-    """Safe to call from many threads; the work is done on the caller's."""
+    """Safe to call from many threads. `engines` has the prompt encoders' verified engines, by their files' names."""
 
-    def __init__(self, folder: Path, dims: ModelDims, cuda_device: int | None = None) -> None:
+    def __init__(
+        self, folder: Path, dims: ModelDims, cuda_device: int | None = None, engines: Mapping[str, EncoderEngine] = {}
+    ) -> None:
         self.tokenizer = TextTokenizer.load(folder / TOKENIZER)
         self.vocabulary = VOCABULARIES[dims.family]
         self._dims = dims
-        self._encoders = PromptEncoders(folder, cuda_device)
+        self._encoders = PromptEncoders(folder, cuda_device, engines)
         self._named = find_named_voices(folder / VOICES)
         self._recordings: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
         self._files: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
@@ -80,6 +79,9 @@ class Frontend:
     @property
     def voice_names(self) -> list[str]:
         return sorted(self._named)
+
+    def warm_up(self) -> None:
+        self._encoders.warm_up()
 
     def voice(self, source: AudioSource | Voice, transcript: str | None = None) -> Voice:
         """The voice of a recording, a saved voice's file or a name. A transcript replaces the one that it has."""
@@ -149,9 +151,7 @@ class Frontend:
             return entry.voice
 
     def _encode(self, wave: Tensor, rate: int) -> Voice:
-        narrow = resample(wave, rate, ENCODER_RATE)
-        mel = flow_mel(resample(wave, rate, self._dims.mel.sample_rate), self._dims.mel).numpy()
-        return aligned_voice(self._encoders.tokens(narrow), mel, self._encoders.speaker(narrow), self._dims)
+        return aligned_voice(*self._encoders.encode(wave, rate, self._dims.mel), self._dims)
 
 
 def _is_saved_voice(path: Path) -> bool:

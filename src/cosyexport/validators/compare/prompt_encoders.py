@@ -1,0 +1,116 @@
+"""A prompt encoder's engine, features included, against the checkpoint's own file on ONNX Runtime on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from cosyexport.checkpoint.config.dims import MelDims
+from cosyexport.engines.onnx_runtime import new_session
+from cosyexport.models.features import ENCODER_RATE, flow_mel, resample, whisper_mel
+from cosyexport.profiles.rungs import FP16_GUARDED, FP32, Rung
+from cosyexport.runtime.voices.encoder_engines import EncoderEngine
+from cosyexport.runtime.voices.encoders import SPEECH_TOKENIZER, PromptEncoders
+from cosyexport.validators.checks import Check, Subject, Tolerance, relative_error
+from cosyexport.validators.tolerances import DEEP_BLOCKS, tolerance
+
+# Seconds and hertz. They hold both ends of the profile, each length of the last token, both padded lengths, a last
+# pooling window that is whole, nearly whole and nearly empty, and a rate that has no CUDA graph.
+RECORDINGS = (0.1, 24000), (1.97, 16000), (4.02, 48000), (4.07, 24000), (6.53, 44100), (11.3, 37800), (30.0, 24000)
+NOISE_LEVEL = 1e-3  # a microphone's; without it, the repeats of the speech would be alike
+
+EDGE_WIDTH = 0.05  # two values that round apart are on the edge if they are this close, of a step of 1
+OFF_EDGE = Tolerance("no token off a rounding edge", 0.0)
+ON_EDGE = Tolerance("share of tokens on a rounding edge", 0.05)
+
+
+def encoder_tolerance(rung: Rung, tf32: bool) -> Tolerance:
+    """TF32 has fp16's mantissa, and the released encoders are 12 blocks and 52 layers deep."""
+    return tolerance("encoding", FP16_GUARDED if tf32 else rung, tf32=False, blocks=DEEP_BLOCKS)
+
+
+def check_speaker_encoder(
+    engine: EncoderEngine, subject: Subject, limit: Tolerance, folder: Path, speech: Tensor, _: MelDims
+) -> list[Check]:
+    reference = PromptEncoders(folder, cuda_device=None)
+    checks = []
+    for case, wave, rate in _recordings(speech):
+        actual = engine.submit(wave, rate).result()["speaker"]
+        expected = reference.speaker(resample(wave, rate, ENCODER_RATE))
+        checks.append(subject.judge(case, "speaker", _error(actual, expected), limit))
+    return checks
+
+
+def check_speech_tokenizer(
+    engine: EncoderEngine, subject: Subject, limit: Tolerance, folder: Path, speech: Tensor, mel: MelDims
+) -> list[Check]:
+    """A token is eight rounded values, so any error at all changes those that lie on an edge, and no others."""
+    reference = _TokenizerReference(folder / SPEECH_TOKENIZER)
+    checks = []
+    differing = []
+    excused = []
+    for case, wave, rate in _recordings(speech):
+        actual = engine.submit(wave, rate).result()
+        tokens, unrounded = reference(resample(wave, rate, ENCODER_RATE))
+        if unrounded.size != actual["unrounded"].size or len(tokens) != len(actual["tokens"]):
+            return [subject.judge(case, "tokens", np.inf, OFF_EDGE)]
+        mel_error = _error(actual["mel"], flow_mel(resample(wave, rate, mel.sample_rate), mel).numpy())
+        checks += [
+            subject.judge(case, "mel", mel_error, tolerance("mel", FP32, tf32=False), actual["mel"].shape[1]),
+            subject.judge(case, "unrounded", _error(actual["unrounded"], unrounded.ravel()), limit, len(tokens)),
+        ]
+        differing += (actual["tokens"] != tokens).tolist()
+        excused += _on_edge(actual["unrounded"].reshape(unrounded.shape), unrounded, len(tokens)).tolist()
+    off_edge = np.array(differing) & ~np.array(excused)
+    return [
+        *checks,
+        subject.judge("all recordings", "wrong tokens", float(off_edge.mean()), OFF_EDGE, len(differing)),
+        subject.judge("all recordings", "differing tokens", float(np.mean(differing)), ON_EDGE, len(differing)),
+    ]
+
+
+def _on_edge(actual: np.ndarray, expected: np.ndarray, tokens: int) -> np.ndarray:
+    """(tokens,): whether a token has values that round apart, and all of them only just. The layout is the file's."""
+    others = tuple(axis for axis, size in enumerate(expected.shape) if size != tokens)
+    apart = np.round(actual) != np.round(expected)
+    return apart.any(others) & ~(apart & (np.abs(actual - expected) > EDGE_WIDTH)).any(others)
+
+
+class _TokenizerReference:
+    """The file as it is, with the input of its Round node as a second output."""
+
+    def __init__(self, path: Path) -> None:
+        model = onnx.load(path)
+        rounding = next(node for node in model.graph.node if node.op_type == "Round")
+        del model.graph.output[1:]
+        model.graph.output.append(onnx.ValueInfoProto(name=rounding.input[0]))
+        serialized = model.SerializeToString()
+        del model, rounding  # a gigabyte
+        self._session = new_session(serialized, onnxruntime.SessionOptions(), gpu=None)
+
+    def __call__(self, wave: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        mel = whisper_mel(wave)[None].numpy()
+        names = (declared.name for declared in self._session.get_inputs())
+        feed = dict(zip(names, (mel, np.array([mel.shape[2]], np.int32)), strict=True))
+        tokens, unrounded = self._session.run(None, feed)
+        return tokens.ravel(), unrounded
+
+
+def _recordings(speech: Tensor) -> Iterator[tuple[str, Tensor, int]]:
+    """`speech` (samples,) is repeated and played at each rate, which gives it another pitch and pace each time."""
+    random = np.random.default_rng(0)
+    for seconds, rate in RECORDINGS:
+        samples = round(seconds * rate)
+        wave = np.resize(np.roll(speech.numpy(), len(speech) // 2), samples)
+        wave += NOISE_LEVEL * random.standard_normal(samples, np.float32)
+        yield f"{seconds:g} s at {rate} Hz", torch.from_numpy(wave), rate
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return relative_error(torch.from_numpy(actual), torch.from_numpy(expected))
