@@ -23,6 +23,7 @@ from user_commands import copy_bundle, refused, run
 
 import cosyexport
 from cosyexport.artifacts.utterances import RECORDING
+from cosyexport.bundle.store import Bundle
 
 SITE = os.environ.get("COSYEXPORT_TEST_TRITON")
 WAVE = soundfile.read(RECORDING, dtype="float32")[0][8000:20000]
@@ -89,9 +90,12 @@ def tritonserver(repository, folder):
 
 
 @pytest.fixture(scope="module")
-def triton(fp32_bundle, voices_folder, tmp_path_factory):
+def triton(fp32_bundle, voices_folder, tts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
-    common = "triton", fp32_bundle, "-o", folder / "models", "--voices", voices_folder, "--default-voice", "ann"
+    with Bundle.open(bundle := copy_bundle(fp32_bundle, folder / "bundle")).adding() as scratch:
+        (scratch / "frontend/voices").mkdir(parents=True)
+        tts.voice((WAVE, 16000)).save(scratch / "frontend/voices/中文女.safetensors")
+    common = "triton", bundle, "-o", folder / "models", "--voices", voices_folder, "--default-voice", "ann"
     common += "--backend", "onnxruntime", "--batch-invariant", "--max-queue", MAX_QUEUE
     run(*common)
     run(*common, "--decoupled", "--model-name", "streaming", "--gpus", "none")
@@ -171,6 +175,22 @@ def test_the_text_alone_takes_the_default_voice(triton, tts, ann):
     values = {"target_text": TEXT, "seed": 2} | exactly(5)
     assert_same_audio(infer(triton, values), tts.speak(TEXT, ann, seed=2, **exactly(5)))
     assert not np.array_equal(infer(triton, values | {"voice": "小明"}), infer(triton, values))
+
+
+def test_a_voice_of_the_bundle_may_have_a_chinese_name(triton, tts):
+    expected = tts.speak(TEXT, tts.voice((WAVE, 16000)), seed=2, **exactly(3))
+    assert_same_audio(infer(triton, {"target_text": TEXT, "voice": "中文女", "seed": 2} | exactly(3)), expected)
+
+
+@pytest.mark.parametrize(("limits", "cut_off"), [({"max_tokens": 2}, True), (exactly(2), False)])
+def test_a_cut_off_is_told_in_both_modes(triton, limits, cut_off):
+    protocol = import_module("tritonclient.http")
+    with protocol.InferenceServerClient(triton[0]) as client:
+        whole = client.infer("cosyvoice3", list(tensors(protocol, RECIPE | limits)))
+    with streaming(triton, RECIPE | limits) as answers:
+        pass
+    assert [output["name"] for output in whole.get_response()["outputs"]] == ["waveform", "cut_off"]
+    assert whole.as_numpy("cut_off").item() is answers.queue[-1].as_numpy("cut_off").item() is cut_off
 
 
 def test_a_stream_has_the_librarys_chunks_and_an_empty_final_response(triton, tts):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -110,6 +111,7 @@ def check_relative(relative: str, where: object) -> None:
 def locate(root: Path, relative: str) -> Path:
     """The place of a file in a bundle. The file may be a link, as in a Hub snapshot; its folders may not."""
     check_relative(relative, root)
+    relative = os.fsdecode(relative.encode("utf-8", "surrogateescape"))  # Triton's Python takes file names as ASCII
     for folder in PurePosixPath(relative).parents[:-1]:
         if (root / folder).is_symlink():
             raise CosyExportError(

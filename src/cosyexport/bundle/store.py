@@ -72,7 +72,7 @@ class Bundle:
 
     def is_deferred(self, relative: str) -> bool:
         """Whether the bundle was pulled without this file, and has not needed it since."""
-        return self.is_as_pulled(relative) and not (self.root / relative).exists()
+        return self.is_as_pulled(relative) and not locate(self.root, relative).exists()
 
     def is_as_pulled(self, relative: str) -> bool:
         """Whether the commit that the bundle came from holds this version of the file."""

@@ -57,7 +57,8 @@ class TritonPythonModel:
         for request in requests:
             if self._places.acquire(blocking=False):
                 inputs = {tensor.name(): tensor.as_numpy()[0].copy() for tensor in request.inputs()}
-                self._threads.submit(self._answer, inputs, request.get_response_sender())
+                wants_cut_off = "cut_off" in request.requested_output_names()
+                self._threads.submit(self._answer, inputs, wants_cut_off, request.get_response_sender())
             else:
                 busy = BusyError(f"{self._service.settings.max_queue} requests are already running. Try again.")
                 request.get_response_sender().send(_failure(busy), FINAL)
@@ -75,9 +76,9 @@ class TritonPythonModel:
         link.symlink_to(os.fsdecode(folder.encode("utf-8")))
         return str(link)
 
-    def _answer(self, inputs: dict[str, np.ndarray], sender: Any) -> None:
+    def _answer(self, inputs: dict[str, np.ndarray], wants_cut_off: bool, sender: Any) -> None:
         try:
-            last = self._speak(inputs, sender)
+            last = self._speak(inputs, wants_cut_off, sender)
         except Exception as error:
             last = _failure(error)
             traceback.clear_frames(error.__traceback__)
@@ -86,7 +87,7 @@ class TritonPythonModel:
         sender.send(last, FINAL)
         del sender  # Triton unloads no model while a sender lives, and an error's frames may wait for the collector
 
-    def _speak(self, inputs: dict[str, np.ndarray], sender: Any) -> Any:
+    def _speak(self, inputs: dict[str, np.ndarray], wants_cut_off: bool, sender: Any) -> Any:
         """Returns the final response. A stream's has no audio, which the recipe's client would discard."""
         chunks: list[np.ndarray] = []
         with self._start(inputs) as stream:
@@ -94,9 +95,12 @@ class TritonPythonModel:
                 if not stream.wait(CANCEL_POLL_S):
                     continue
                 if (chunk := next(stream, None)) is None:
-                    return None if self._decoupled else _waveform(np.concatenate(chunks))
+                    outputs = [] if self._decoupled else [_waveform(np.concatenate(chunks))]
+                    if wants_cut_off:
+                        outputs.append(backend.Tensor("cut_off", np.array([[stream.cut_off]])))
+                    return backend.InferenceResponse(outputs) if outputs else None
                 if self._decoupled:
-                    sender.send(_waveform(chunk))
+                    sender.send(backend.InferenceResponse([_waveform(chunk)]))
                 else:
                     chunks.append(chunk)
         return _error("The request was cancelled.", backend.TritonError.CANCELLED)
@@ -128,7 +132,7 @@ def _scalar(name: str, array: np.ndarray) -> Any:
 
 
 def _waveform(audio: np.ndarray) -> Any:
-    return backend.InferenceResponse([backend.Tensor("waveform", np.ascontiguousarray(audio[None], np.float32))])
+    return backend.Tensor("waveform", np.ascontiguousarray(audio[None], np.float32))
 
 
 def _failure(error: Exception) -> Any:

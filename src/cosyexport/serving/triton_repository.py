@@ -80,6 +80,7 @@ def _config(name: str, decoupled: bool, instances: str, values: dict[str, Any]) 
             for key, (kind, size) in INPUTS.items()
         ),
         'output { name: "waveform" data_type: TYPE_FP32 dims: -1 }',
+        'output { name: "cut_off" data_type: TYPE_BOOL dims: 1 }',
         *(f'parameters {{ key: "{key}" value {{ string_value: {_quoted(value)} }} }}' for key, value in values.items()),
     ]
     return MARK + "\n".join(lines) + "\n"
