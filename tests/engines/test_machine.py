@@ -5,6 +5,7 @@ import torch
 from fake_tensorrt import B200, H100, T4, V100, show_gpu, show_tensorrt
 from user_commands import refused
 
+from cosyexport.engines import onnx_runtime
 from cosyexport.engines.backends import available_backends, check_machine
 from cosyexport.engines.machine import cuda_of_driver
 from cosyexport.engines.runner import EngineError
@@ -74,6 +75,15 @@ def test_a_build_for_cuda_12_runs_on_a_later_driver_and_keeps_its_plans_apart(mo
     check_machine()
     assert available_backends()[0].name == "tensorrt"
     assert library.library_name() == "TensorRT 11.3.0 for CUDA 12"
+
+
+@pytest.mark.skipif(onnx_runtime.has_cuda(), reason="needs an ONNX Runtime whose CUDA provider does not start")
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_cuda_provider_that_does_not_start_is_refused_before_the_export(monkeypatch, tmp_path):
+    show_gpu(monkeypatch, cuda=12)
+    monkeypatch.setattr(library, "installed_package", lambda: None)
+    monkeypatch.setattr(onnx_runtime, "has_cuda", lambda: True)
+    assert "onnxruntime-gpu built for your CUDA version" in refusal(tmp_path)
 
 
 def test_a_drivers_version_tells_its_cuda():

@@ -42,14 +42,19 @@ def why_no_tensorrt() -> str | None:
 
 
 def check_machine(name: str = "auto", device: str | torch.device | None = None) -> None:
-    """Before work that takes minutes: refuse at once a machine whose TensorRT would fail at the end of it."""
-    if name not in ("auto", "tensorrt") or str(device) == "cpu" or not library.installed_package():
+    """Before work that takes minutes: refuse at once a machine whose GPU libraries would fail at the end of it."""
+    if str(device) == "cpu":
         return
-    if reason := pytorch_mismatch(torch.version.cuda, driver_cuda()):
+    uses_tensorrt = name in ("auto", "tensorrt") and library.installed_package()
+    if uses_tensorrt and (reason := pytorch_mismatch(torch.version.cuda, driver_cuda())):
         reasons = reason, support.mismatch(None, driver_cuda()), "To work without the GPU, pass --device cpu."
         raise MachineError(" ".join(filter(None, reasons)))
-    if (gpu := chosen_gpu(device)) is not None:
+    if (gpu := chosen_gpu(device)) is None:
+        return
+    if uses_tensorrt:
         require_working(gpu)
+    if name in ("auto", "onnxruntime") and onnx_runtime.has_cuda():
+        onnx_runtime.require_cuda(gpu)
 
 
 def available_backends(name: str = "auto", device: str | torch.device | None = None) -> list[Backend]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.backend import CPU, PLAIN, Backend, RunOptions
-from cosyexport.engines.runner import bind, engine_failure
+from cosyexport.engines.runner import EngineError, bind, engine_failure
 from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
@@ -28,6 +30,8 @@ CUDA_OPTIONS = {
 LOG_ERRORS, LOG_FATAL = 3, 4
 # What a CUDA error holds beside its cause: C++ signatures, the machine's name, and cuDNN's whole graph.
 _CLUTTER = re.compile(r"\S+:\d+ [^\[\n]*\[with [^\]]*\] | ; hostname=.*", re.DOTALL)
+_CUDA_REMEDY = "Install the onnxruntime-gpu built for your CUDA version, or pass --device cpu."
+_ONE_NODE = '<ir_version: 10, opset_import: ["": 18]> relu (float[1] x) => (float[1] y) {y = Relu(x)}'
 _ELEMENT_TYPES = {
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float16: onnx.TensorProto.FLOAT16,
@@ -71,11 +75,19 @@ def open_session(graph: Path, device: torch.device) -> onnxruntime.InferenceSess
     except Exception as error:  # its errors share no base class
         raise _failure(f"cannot load {graph.name}", error) from error
     if device.type == "cuda" and CUDA_PROVIDER not in session.get_providers():
-        raise MachineError(
-            "ONNX Runtime could not start its CUDA provider. Install the onnxruntime-gpu built for your CUDA version, "
-            "or pass --device cpu."
-        )
+        raise MachineError(f"ONNX Runtime could not start its CUDA provider. {_CUDA_REMEDY}")
     return session
+
+
+@functools.cache
+def require_cuda(device: torch.device) -> None:
+    """Raise a MachineError unless the CUDA provider starts. It is listed even where its libraries cannot load."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(_ONE_NODE), graph := Path(folder, "relu.onnx"))
+        try:
+            open_session(graph, device)
+        except EngineError as error:
+            raise MachineError(f"{error} {_CUDA_REMEDY}") from error
 
 
 class OnnxRunner:
