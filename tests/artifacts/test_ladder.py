@@ -170,3 +170,9 @@ def test_engines_are_carried_into_a_new_export_only_for_unchanged_graphs(verifie
     change_graph(contents, "pitch", ignore_lengths)
     keep_engines(verified, contents)
     assert {name for name in contents.specs if not Graph(contents, FakeGpu(), name).current()} == {"pitch"}
+
+
+def test_the_references_own_error_counts_on_the_last_rung_alone(contents):
+    graph = Graph(contents, FakeGpu(), "flow")
+    *faster, last = graph.ladder()
+    assert faster and not any(map(graph.reference_errors, faster)) and graph.reference_errors(last)

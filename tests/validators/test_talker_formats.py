@@ -8,13 +8,18 @@ from safetensors.torch import load_file, save_file
 from talker_samples import OFFSET, WRITERS, edit_json, exported, golden_case, source
 
 from cosyexport.errors import MachineError
+from cosyexport.models.reference import Reference
+from cosyexport.profiles.rungs import FP32, RUNG_OF_DTYPE
 from cosyexport.validators.compare.plain_qwen import PlainQwen
+from cosyexport.validators.compare.reference_error import with_rounded_logits
 from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
 
 
 def check(part, folder, model, golden, case=None):
     dims, weights, _ = source(model)
     cases = [case or golden_case(golden, dims)]
+    rung = RUNG_OF_DTYPE.get(folder.name.rpartition(".")[2], FP32)  # a copy is in float32
+    cases = with_rounded_logits(cases, Reference(dims, lambda _: weights), rung)
     if part == "talker-vllm":
         return check_talker_vllm(folder, dims, cases, weights["llm.model.model.embed_tokens.weight"])
     return {"talker-hf": check_talker_hf, "talker-trtllm": check_talker_trtllm}[part](folder, dims, cases)

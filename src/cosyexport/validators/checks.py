@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,8 +11,15 @@ import torch
 from torch import Tensor
 
 from cosyexport.files import without_paths
+from cosyexport.profiles.graphs import ROWS
+from cosyexport.profiles.spec import TensorSpec
 
 Status = Literal["pass", "fail", "not run"]
+
+# Where there is no safer rung, a check also passes within REFERENCE_FACTOR times the error that the reference itself
+# has in that precision, but never beyond CAP times its fixed limit.
+REFERENCE_FACTOR = 2
+CAP = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,14 @@ class Tolerance:
 
     name: str
     limit: float
+    fixed_limit: float | None = None  # these two are set where the reference's own error was taken into account
+    reference_error: float | None = None
+
+    @property
+    def basis(self) -> str:
+        if self.reference_error is None:
+            return self.name
+        return f"{self.name}: fixed {self.fixed_limit:.1e}, PyTorch's own error {self.reference_error:.1e}"
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,22 @@ class Check:
     def __post_init__(self) -> None:
         object.__setattr__(self, "reason", without_paths(self.reason))  # libraries name this machine's folders
 
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether it failed by so little that the reference's own error could excuse it."""
+        if self.error is None or self.tolerance is None:
+            return False
+        return self.tolerance.limit < self.error <= CAP * self.tolerance.limit
+
+    def allowing_for(self, reference_error: float) -> Check:
+        """Judged anew, where there is no safer rung. A reference that overflows excuses nothing."""
+        if self.error is None or self.tolerance is None or not math.isfinite(reference_error):
+            return self
+        fixed = self.tolerance.limit
+        limit = max(fixed, min(REFERENCE_FACTOR * reference_error, CAP * fixed))
+        tolerance = Tolerance(self.tolerance.name, limit, fixed, reference_error)
+        return replace(self, status="pass" if self.error <= limit else "fail", tolerance=tolerance)
+
 
 @dataclass
 class Outcome:
@@ -53,6 +84,16 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return math.inf
     actual, expected = actual.double().cpu(), expected.double().cpu()
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
+
+
+def worst_row(tensor: TensorSpec, actual: Tensor, expected: Tensor) -> float:
+    """Rows are judged apart, so that long ones cannot hide a short one's fault."""
+    if actual.shape != expected.shape:
+        return math.inf
+    got, wanted = (t.to(actual.device).movedim(tensor.shape.index(ROWS), 0).flatten(1) for t in (actual, expected))
+    known = ~wanted.isnan()
+    distance, size = (torch.where(known, t, 0).norm(dim=1, dtype=torch.float64) for t in (got - wanted, wanted))
+    return float((distance / size.clamp_min(1e-30)).nan_to_num(math.inf, math.inf).max())
 
 
 @dataclass(frozen=True)

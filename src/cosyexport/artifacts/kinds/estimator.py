@@ -23,6 +23,7 @@ from cosyexport.profiles.rungs import Rung
 from cosyexport.progress import log, step
 from cosyexport.validators.checks import Check, Outcome, Subject
 from cosyexport.validators.compare.estimator import check_estimator, stock_error
+from cosyexport.validators.compare.reference_error import ReferenceErrors
 
 STOCK_TOLERANCE = 2e-3  # above float32's noise on hot scores, and below what training changes
 
@@ -137,7 +138,10 @@ class DropInEstimator(Artifact):
                 return [subject.failed("load", str(error))]
             tf32 = backend.rounds_to_tf32
             over_x = backend.runs_on_torch_streams
-            return check_estimator(runner, self.file, subject, self.contents.cases, tf32=tf32, over_x=over_x)
+            is_last = not any(map(backend.offers, self.spec.ladder[self.spec.ladder.index(rung) + 1 :]))
+            errors = ReferenceErrors(partial(self.contents.reference, backend.device), rung, tf32) if is_last else None
+            cases = self.contents.cases
+            return check_estimator(runner, self.file, subject, cases, tf32=tf32, over_x=over_x, own_errors=errors)
 
 
 def warn_of_stock_estimator(checkpoint: Checkpoint, contents: Contents) -> None:

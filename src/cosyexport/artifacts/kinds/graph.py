@@ -27,6 +27,7 @@ from cosyexport.progress import log, step
 from cosyexport.validators.cases.trials import Trial
 from cosyexport.validators.checks import Outcome, Subject, Tolerance
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+from cosyexport.validators.compare.reference_error import ReferenceErrors
 from cosyexport.validators.diagnose.faults import find_fault, on_equal_inputs, shrink
 from cosyexport.validators.diagnose.polygraphy_case import why_not_saved, write_case
 
@@ -210,13 +211,21 @@ class Graph(Engine):
     def tolerance(self, runner: Runner) -> Tolerance:
         return graph_tolerance(runner, self.contents.cases, self.backend.rounds_to_tf32)
 
+    def reference_errors(self, rung: Rung) -> ReferenceErrors | None:
+        """They count only on the ladder's last rung."""
+        if rung != self.ladder()[-1]:
+            return None
+        return ReferenceErrors(partial(self.contents.reference, self.backend.device), rung, self.backend.rounds_to_tf32)
+
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         doing = f"Verifying the {self.name} graph in {candidate.rung} with {self.backend}"
         with step(doing), own_stream(self.backend.device):
             runner = self.open(self.unjudged(candidate))
             subject = Subject(self.name, self.backend_name, candidate.rung)
             save = partial(self._save_failure, candidate, runner) if is_last else None
-            checks = check_graph(runner, subject, self.trials(runner), self.tolerance(runner), save)
+            errors = self.reference_errors(runner.rung)
+            own_error = partial(errors.of_trial, REGISTRY[self.name].reference) if errors else None
+            checks = check_graph(runner, subject, self.trials(runner), self.tolerance(runner), save, own_error)
         if all(check.status == "pass" for check in checks):
             self.keep_compiled_kernels(candidate, runner)
         return Outcome(checks)

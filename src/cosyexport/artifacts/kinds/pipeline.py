@@ -16,7 +16,7 @@ from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.engines.runner import own_stream
 from cosyexport.progress import step
 from cosyexport.validators.cases.store import PIPELINE
-from cosyexport.validators.checks import Outcome
+from cosyexport.validators.checks import Check, Outcome
 from cosyexport.validators.compare.end_to_end import check_pipeline
 
 
@@ -74,4 +74,14 @@ class WholePipeline(Artifact):
             runners = Engines(self.graphs).beside({})
             with closing(bundle_pipeline(self.contents, runners)) as pipeline:
                 tf32 = self.backend.rounds_to_tf32
-                return check_pipeline(pipeline, runners, self.contents.cases, self.backend_name, tf32, outputs)
+                outcome = check_pipeline(pipeline, runners, self.contents.cases, self.backend_name, tf32, outputs)
+            return replace(outcome, checks=[self._excused(c) if c.is_near_miss else c for c in outcome.checks])
+
+    def _excused(self, check: Check) -> Check:
+        """Allow for the reference's own error, if the graph to blame has no safer rung."""
+        graph = next(graph for graph in self.graphs if check.output in graph.spec.blamed_for)
+        if (errors := graph.reference_errors(graph.spec.rung(check.precision))) is None:
+            return check
+        utterances = self.contents.cases.samples(PIPELINE)
+        checked = utterances[:1] if check.case == "alone" else utterances
+        return check.allowing_for(errors.of_utterances(checked, check.output))

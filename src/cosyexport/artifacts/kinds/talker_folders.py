@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from tokenizers import Tokenizer
 
-from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.contents import Contents, weights_file
 from cosyexport.artifacts.settle import Artifact
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.checkpoint.shapes import MARKER_EMBEDDING, TEXT_EMBEDDING
+from cosyexport.engines.runner import memory_errors
 from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.exporters.talker_folders.trtllm import write_talker_trtllm
 from cosyexport.exporters.talker_folders.vllm import write_talker_vllm
@@ -18,7 +19,9 @@ from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import RUNG_OF_DTYPE
 from cosyexport.progress import step
 from cosyexport.runtime.voices.frontend import TOKENIZER
+from cosyexport.validators.cases.talker_run import TalkerCase
 from cosyexport.validators.checks import Outcome
+from cosyexport.validators.compare.reference_error import with_rounded_logits
 from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
 
 TALKER_POSITIONS = 520  # these folders are checked on the CPU, and their consumers bring their own attention
@@ -45,6 +48,15 @@ def _write(contents: Contents, part: str) -> None:
         WRITERS[part](scratch / part, contents.dims, contents.weights("llm"), tokenizer, dtype)
 
 
+def talker_cases(contents: Contents) -> list[TalkerCase]:
+    """With the reference's own logits in the folders' precision, unless that would take a download of the weights."""
+    cases = contents.cases.talker_cases(TALKER_POSITIONS)
+    if contents.bundle.is_deferred(weights_file("llm")):
+        return cases
+    with memory_errors():
+        return with_rounded_logits(cases, contents.reference(), RUNG_OF_DTYPE[contents.options.talker_dtype])
+
+
 class TalkerFolder(Artifact):
     backend_name = "pytorch"
     verdict_file = None
@@ -63,7 +75,7 @@ class TalkerFolder(Artifact):
 
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         contents = self.contents
-        arguments = contents.bundle.path(self.name), contents.dims, contents.cases.talker_cases(TALKER_POSITIONS)
+        arguments = contents.bundle.path(self.name), contents.dims, talker_cases(contents)
         with step(f"Verifying {self.name}"):
             if self.name == "talker-vllm":
                 weights = contents.weights("llm")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.kinds.talker_folders import TALKER_POSITIONS
+from cosyexport.artifacts.kinds.talker_folders import talker_cases
 from cosyexport.artifacts.settle import Artifact, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest
 from cosyexport.engines.trtllm.program import PLAN, PROGRAM, TrtLlm, build_arguments
@@ -113,7 +113,7 @@ class TrtLlmEngine(Artifact):
         offset = bundle.read_json(f"{self.name}/{metadata_name(dims.family)}")["speech_token_offset"]
         vocab = JointVocab(offset, dims.talker)
         # An engine leaves room for one new token, so the last position of a full context has no logits.
-        cut = [_before(case, self._max_context - 1) for case in self.contents.cases.talker_cases(TALKER_POSITIONS)]
+        cut = [_before(case, self._max_context - 1) for case in talker_cases(self.contents)]
         cases = [case for case in cut if len(case.steps)]
         skipped = [
             subject.not_run(case.name, "longer than the engine's context") for case in cut if not len(case.steps)
@@ -132,7 +132,8 @@ class TrtLlmEngine(Artifact):
 
 def _before(case: TalkerCase, position: int) -> TalkerCase:
     kept = case.steps < position
-    return TalkerCase(case.name, case.ids, case.steps[kept], case.logits[kept])
+    rounded = None if case.rounded_logits is None else case.rounded_logits[kept]
+    return TalkerCase(case.name, case.ids, case.steps[kept], case.logits[kept], rounded)
 
 
 def _prefixes(ids: Tensor, steps: Tensor) -> list[tuple[int, ...]]:

@@ -17,3 +17,4 @@ class TalkerCase:
     ids: Tensor  # (n,) int64
     steps: Tensor  # (k,) int64
     logits: Tensor  # (k, head_size) float32
+    rounded_logits: Tensor | None = None  # what the reference makes of the case in the precision under test

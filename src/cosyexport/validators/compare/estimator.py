@@ -18,7 +18,7 @@ from cosyexport.engines.runner import EngineError, Runner, bind
 from cosyexport.exporters.onnx.layers import centred
 from cosyexport.models.flow import Estimator, Flow, time_grid
 from cosyexport.models.peaks import Peaks
-from cosyexport.models.reference import true_float32
+from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.estimator import CONSUMER_FRAMES, GUIDANCE_ROWS, OUTPUT, PART, EstimatorFile
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.progress import bar
@@ -26,6 +26,7 @@ from cosyexport.validators.cases.store import Cases, Sample
 from cosyexport.validators.cases.trials import Trial
 from cosyexport.validators.checks import Check, Subject, relative_error
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+from cosyexport.validators.compare.reference_error import ReferenceErrors
 
 INPUTS = "x", "mask", "mu", "t", "spks", "cond"
 STREAMING_OUTPUT = OUTPUT + "_streaming"
@@ -123,15 +124,27 @@ class _Consumer:
 
 
 def check_estimator(
-    runner: Runner, file: EstimatorFile, subject: Subject, cases: Cases, *, tf32: bool, over_x: bool
+    runner: Runner,
+    file: EstimatorFile,
+    subject: Subject,
+    cases: Cases,
+    *,
+    tf32: bool,
+    over_x: bool,
+    own_errors: ReferenceErrors | None = None,
 ) -> list[Check]:
     """`over_x` runs each case again with the output written over `x`, as the original has TensorRT do."""
     checks, samples = [], cases.samples(PART)
+    own_error = partial(own_errors.of_trial, partial(_as_graph, file.streaming)) if own_errors else None
     for aliased in (False, True) if over_x else (False,):
         consumer = _Consumer(runner, aliased)
         trials = (_trial(sample, file, ", written over x" if aliased else "") for sample in samples)
-        checks += check_graph(consumer, subject, trials, graph_tolerance(consumer, cases, tf32))
+        checks += check_graph(consumer, subject, trials, graph_tolerance(consumer, cases, tf32), own_error=own_error)
     return checks
+
+
+def _as_graph(streaming: bool, reference: Reference, *inputs: Tensor) -> tuple[Tensor]:
+    return (reference_output(reference.flow, dict(zip(INPUTS, inputs, strict=True)), streaming),)
 
 
 def _trial(sample: Sample, file: EstimatorFile, suffix: str) -> Trial:

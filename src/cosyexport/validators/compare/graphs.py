@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import EngineError, Runner
-from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import TensorSpec
 from cosyexport.validators.cases.store import Cases
 from cosyexport.validators.cases.trials import EVERY_SHAPE, Trial
-from cosyexport.validators.checks import Check, Subject, Tolerance
+from cosyexport.validators.checks import Check, Subject, Tolerance, worst_row
 from cosyexport.validators.tolerances import tolerance
 
 # Given a failed trial and what the graph made of it, returns the command that replays it.
 SaveFailure = Callable[[Trial, dict[str, Tensor]], str]
+# The reference's own error for a trial and an output. It is given only where there is no safer rung.
+OwnError = Callable[[Trial, TensorSpec], float]
 
 
 def graph_tolerance(runner: Runner, cases: Cases, tf32: bool, quantity: str | None = None) -> Tolerance:
@@ -28,7 +27,12 @@ def graph_tolerance(runner: Runner, cases: Cases, tf32: bool, quantity: str | No
 
 
 def check_graph(
-    runner: Runner, subject: Subject, trials: Iterable[Trial], limit: Tolerance, save_failure: SaveFailure | None = None
+    runner: Runner,
+    subject: Subject,
+    trials: Iterable[Trial],
+    limit: Tolerance,
+    save_failure: SaveFailure | None = None,
+    own_error: OwnError | None = None,
 ) -> list[Check]:
     """One check for each trial and output; of the runtime's many shapes, the worst. The first failure is saved."""
     checks: dict[tuple[str, str, int], Check] = {}
@@ -39,6 +43,8 @@ def check_graph(
             for tensor in runner.spec.outputs:
                 error = worst_row(tensor, outputs[tensor.name], trial.expected[tensor.name])
                 check = subject.judge(trial.name, tensor.name, error, limit, trial.length)
+                if own_error and check.is_near_miss:
+                    check = check.allowing_for(own_error(trial, tensor))
                 if check.status == "fail" and save_failure and not replay:
                     check = replace(check, replay=(replay := save_failure(trial, outputs)))
                 key = trial.name, tensor.name, 0 if trial.name == EVERY_SHAPE else trial.length
@@ -48,15 +54,5 @@ def check_graph(
     return list(checks.values())
 
 
-def worst_row(tensor: TensorSpec, actual: Tensor, expected: Tensor) -> float:
-    """Rows are judged apart, so that long ones cannot hide a short one's fault."""
-    if actual.shape != expected.shape:
-        return math.inf
-    got, wanted = (t.to(actual.device).movedim(tensor.shape.index(ROWS), 0).flatten(1) for t in (actual, expected))
-    known = ~wanted.isnan()
-    distance, size = (torch.where(known, t, 0).norm(dim=1, dtype=torch.float64) for t in (got - wanted, wanted))
-    return float((distance / size.clamp_min(1e-30)).nan_to_num(math.inf, math.inf).max())
-
-
-def _badness(check: Check) -> tuple[bool, float]:
-    return bool(check.replay), float("inf") if check.error is None else check.error
+def _badness(check: Check) -> tuple[bool, bool, float]:
+    return bool(check.replay), check.status == "fail", float("inf") if check.error is None else check.error

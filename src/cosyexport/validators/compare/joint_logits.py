@@ -38,6 +38,8 @@ def renumber(ids: Tensor, vocab: JointVocab) -> Tensor | None:
 def judge_logits(subject: Subject, case: TalkerCase, logits: Tensor) -> Check:
     error = relative_error(logits, case.logits)
     check = subject.judge(case.name, "logits", error, TOLERANCES[subject.precision], len(case.ids))
+    if case.rounded_logits is not None:
+        check = check.allowing_for(relative_error(case.rounded_logits, case.logits))
     if check.status == "fail" and subject.precision == FP16.name:
         return replace(check, reason="this talker may overflow in float16: export with --talker-dtype bfloat16")
     return check

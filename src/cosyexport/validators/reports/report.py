@@ -90,7 +90,9 @@ def describe(check: Check) -> str:
     where = ", ".join(part for part in (check.case, check.output) if part)
     if check.error is None or check.tolerance is None:
         return f"{where}: {check.reason}"
-    return f"{where}: error {check.error:.1e}, tolerance {check.tolerance.limit:.0e}"
+    tolerance = check.tolerance
+    limit = f"{tolerance.limit:.0e}" if tolerance.fixed_limit is None else f"{tolerance.limit:.1e} ({tolerance.basis})"
+    return f"{where}: error {check.error:.1e}, tolerance {limit}"
 
 
 def table_rows(report: Report) -> list[tuple[str, ...]]:
@@ -98,7 +100,7 @@ def table_rows(report: Report) -> list[tuple[str, ...]]:
     for line in summarize(report.checks):
         check = line.worst
         error = "-" if check.error is None else f"{check.error:.1e}"
-        limit = "-" if check.tolerance is None else f"{check.tolerance.limit:.1e} ({check.tolerance.name})"
+        limit = "-" if check.tolerance is None else f"{check.tolerance.limit:.1e} ({check.tolerance.basis})"
         result = f"FAIL: {printable(check.case)}" if line.status == "fail" else line.status
         rows.append((line.graph, line.backend, line.precision, str(line.count), error, limit, result))
     return rows
