@@ -51,7 +51,7 @@ def _json(bundle: Bundle, report: Report) -> str:
 
 
 def _html(contents: Contents, report: Report) -> str:
-    narrow = [spec for spec in contents.declared.values() if any(rung.dtype == "float16" for rung in spec.ladder)]
+    narrow = [spec for spec in contents.declared.values() if any(rung.is_narrow for rung in spec.ladder)]
     peaks = {spec.name: contents.cases.peaks.within(spec.network) for spec in narrow}
     peaks = {graph: own for graph, own in peaks.items() if own.values}  # a network that no part has was not run
     utterance = contents.cases.samples(PIPELINE)[0] if "runtime" in contents.options.parts else None

@@ -27,8 +27,8 @@ from cosyexport.profiles.rungs import Rung
 
 ONE_FILE_BYTES = 2**31 - 2**22  # protobuf's limit, less room for the nodes
 COARSE_SCORE = 64.0  # from here on, fp16 rounds a score by enough to change its weight by 3 %
-TURN_HIGH = 6.28125  # 2π in so few bits that its multiples are exact
-TURN_LOW = math.tau - TURN_HIGH
+TAU_HIGH = 6.28125  # 2π in so few bits that its multiples are exact
+TAU_LOW = math.tau - TAU_HIGH
 
 
 class TooLargeError(CosyExportError):
@@ -40,7 +40,8 @@ class _Summed(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.weight, self.bias = frozen(layer.get_parameter("weight")), frozen(layer.get_parameter("bias"))
+        self.weight = frozen(layer.get_parameter("weight"))
+        self.bias = frozen(layer.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x[:, None] * self.weight).sum(dim=-1) + self.bias
@@ -51,7 +52,8 @@ class _Modulation(nn.Module):
 
     def __init__(self, estimator: Estimator, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.width, half = estimator.dims.width, estimator.time_size // 2
+        self.width = estimator.dims.width
+        half = estimator.time_size // 2
         self.frequencies = frozen(torch.exp(torch.arange(half) * (-math.log(10000) / (half - 1))))
         self.time = nn.Sequential(
             *(_Summed(layer) if isinstance(layer, nn.Linear) else layer for layer in estimator.time)
@@ -63,8 +65,8 @@ class _Modulation(nn.Module):
 
     def forward(self, t: Tensor) -> Tensor:
         angles = 1000 * t[:, None] * self.frequencies
-        turns = torch.floor(angles / math.tau)  # an engine's sine is not exact for large angles
-        angles = angles - turns * TURN_HIGH - turns * TURN_LOW
+        cycles = torch.floor(angles / math.tau)  # an engine's sine is not exact for large angles
+        angles = angles - cycles * TAU_HIGH - cycles * TAU_LOW
         time = self.time(torch.cat([angles.sin(), angles.cos()], dim=-1))
         return torch.cat([layer(time) for layer in self.vectors], dim=1).float().view(len(t), -1, self.width)
 
@@ -110,7 +112,8 @@ class EstimatorGraph(nn.Module):
         self.chunks = frozen(_chunk_table(chunk_frames))
         self.modulation = _Modulation(estimator, rung, peaks)
         self.body = estimator_body(estimator, rung, peaks, TABLE_FRAMES)
-        dims, last = estimator.dims, estimator.project_out
+        dims = estimator.dims
+        last = estimator.project_out
         for name, block in zip(dims.block_names, self.body.blocks, strict=True):
             if _is_centred(peaks, name):
                 block.attention = "centred"  # type: ignore[assignment]

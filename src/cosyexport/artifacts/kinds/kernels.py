@@ -16,7 +16,7 @@ from cosyexport.artifacts.registry import REGISTRY
 from cosyexport.artifacts.settle import Artifact, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest, source_digest
 from cosyexport.engines.runner import own_stream
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, install_advice
 from cosyexport.profiles.rungs import AMPERE, FP16_GUARDED
 from cosyexport.progress import log, step
 from cosyexport.runtime.talker.sampling import sample
@@ -53,9 +53,9 @@ class FusedKernels(Artifact):
             return "A graph failed."
         for graph, engine in zip(self.graphs, self._engine_verdicts(), strict=True):
             if graph.spec.rung(engine.rung).dtype != RUNG.dtype:
-                return f"They are fp16, and the {graph.name} is {engine.rung}."
+                return f"They are {RUNG.limits.label}, and the {graph.name} is {engine.rung}."
         if not importlib.util.find_spec("triton"):
-            return "Triton is not installed. Install the extra `fused`."
+            return f"Triton is not installed. {install_advice('fused')}"
         if self.backend.device.type == "cuda" and torch.cuda.get_device_capability(self.backend.device) < AMPERE:
             return "They need an Ampere GPU or a later one."
         try:

@@ -38,7 +38,8 @@ def _folded_queries(block: ConformerBlock) -> tuple[Tensor, Tensor]:
     It is followed by what the head makes of a distance's sines, and then of its cosines.
     """
     query = torch.cat([block.q.weight.T, block.q.bias[None]]).double().unflatten(1, (block.heads, -1))
-    by_content, by_position = query.clone(), query.clone()
+    by_content = query.clone()
+    by_position = query.clone()
     by_content[-1] += block.pos_bias_u
     by_position[-1] += block.pos_bias_v
     of_codes = torch.einsum("ihd,hdc->ihc", by_position, block.pos.weight.double().unflatten(0, (block.heads, -1)))
@@ -49,15 +50,21 @@ def _folded_queries(block: ConformerBlock) -> tuple[Tensor, Tensor]:
 class _Block(nn.Module):
     def __init__(self, block: ConformerBlock, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.apart = block.heads, block.head_dim, rung.split
-        self.attention_norm, self.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
+        self.heads = block.heads
+        self.head_dim = block.head_dim
+        self.apart = rung.split
+        self.attention_norm = Norm(block.attention_norm)
+        self.mlp_norm = Norm(block.mlp_norm)
         weight, bias = _folded_queries(block)
-        self.q, self.q_bias = Product(weight, torch.float32, rung.split), frozen(bias)
+        self.q = Product(weight, torch.float32, rung.split)
+        self.q_bias = frozen(bias)
         self.kv = Dense(block, ("k", "v"), rung, peaks)
         self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
-        normed, shape, half = self.attention_norm(x), (mask.shape[0], mask.shape[2]), cos.shape[1]
+        normed = self.attention_norm(x)
+        shape = (mask.shape[0], mask.shape[2])
+        half = cos.shape[1]
         queries = (self.q(normed) + self.q_bias).view(*shape, self.heads, self.head_dim + 2 * half).transpose(1, 2)
         q, of_sin, of_cos = queries.split([self.head_dim, half, half], dim=-1)
         k, v = self.kv(normed).view(*shape, 2 * self.heads, self.head_dim).transpose(1, 2).split(self.heads, dim=1)
@@ -76,7 +83,8 @@ class _Block(nn.Module):
 class _Stack(nn.Module):
     def __init__(self, stack: Stack, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.project, self.norm = Dense(stack, ("project",), rung, peaks), Norm(stack.norm)
+        self.project = Dense(stack, ("project",), rung, peaks)
+        self.norm = Norm(stack.norm)
         blocks = (_Block(block, rung, peaks.within(f"blocks.{n}")) for n, block in enumerate(stack.blocks))  # type: ignore[arg-type]
         self.blocks = Repeated(blocks, outputs_like=lambda x, *_: x)
 
@@ -89,20 +97,24 @@ class ConformerGraph(nn.Module):
         super().__init__()
         self.frames_per_token = encoder.frames_per_token
         self.embedding = frozen(encoder.embedding.weight)
-        self.speaker_weight, self.speaker_bias = frozen(encoder.speaker.weight), frozen(encoder.speaker.bias)
+        self.speaker_weight = frozen(encoder.speaker.weight)
+        self.speaker_bias = frozen(encoder.speaker.bias)
         self.over_tokens = _Stack(encoder.over_tokens, rung, peaks.within("over_tokens"))
         self.over_frames = _Stack(encoder.over_frames, rung, peaks.within("over_frames"))
         convs = {name: getattr(encoder, name) for name in ("look_ahead", "look_behind", "upsample")}
         self.pads = {name: (conv.behind, conv.ahead) for name, conv in convs.items()}
         self.convs = nn.ModuleDict({name: Dense(encoder, (name,), rung, peaks) for name in convs})
-        self.norm, self.project_out = Norm(encoder.after_norm), Dense(encoder, ("project_out",), rung, peaks)
+        self.norm = Norm(encoder.after_norm)
+        self.project_out = Dense(encoder, ("project_out",), rung, peaks)
         # Tables, because an engine's sine is not exact for large angles.
         frames = torch.arange(spec.longest("tokens") * self.frames_per_token, dtype=torch.float64)
         angles = frames[:, None] * position_frequencies(self.embedding.shape[1])
-        self.cos, self.sin = frozen(angles.cos()), frozen(angles.sin())
+        self.cos = frozen(angles.cos())
+        self.sin = frozen(angles.sin())
 
     def forward(self, tokens: Tensor, lengths: Tensor, speaker: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-        rows, times = tokens.shape[0], self.frames_per_token
+        rows = tokens.shape[0]
+        times = self.frames_per_token
         x = self.over_tokens.embed(F.embedding(tokens, self.embedding).flatten(0, 1))
         # The look-ahead must find zeros past a row's end, as it does past the end of a row alone.
         x = x * within_lengths(lengths, tokens.shape[1]).float().view(-1, 1)
@@ -118,7 +130,8 @@ class ConformerGraph(nn.Module):
 
     def _attend(self, stack: _Stack, x: Tensor, visible: Tensor) -> Tensor:
         steps = torch.arange(visible.shape[1], dtype=torch.int32)
-        cos, sin = F.embedding(steps, self.cos), F.embedding(steps, self.sin)
+        cos = F.embedding(steps, self.cos)
+        sin = F.embedding(steps, self.sin)
         mask = (keys_beyond(visible, steps) * UNSEEN)[:, None]  # no comparison: see `prefix_mask`
         for block in stack.blocks:
             x = block(x, cos, sin, mask)

@@ -62,7 +62,8 @@ class _Block(nn.Module):
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = self.head_dim // 2
-        even, odd = x[..., :half].float(), x[..., half : 2 * half].float()
+        even = x[..., :half].float()
+        odd = x[..., half : 2 * half].float()
         parts = [(even * cos - odd * sin).to(x.dtype), (odd * cos + even * sin).to(x.dtype)]
         return torch.cat([*parts, x[..., 2 * half :]] if self.heads > 1 else parts, dim=-1)
 
@@ -82,7 +83,8 @@ class DiTBody(nn.Module):
         self.position_biases = nn.ParameterList(frozen(conv.get_parameter("bias"), self.dtype) for conv in convs)
         # Tables, because an engine's sine is not exact for large angles.
         angles = torch.arange(max_frames)[:, None] * dit.frequencies.cpu()
-        self.cos, self.sin = frozen(angles.cos()), frozen(angles.sin())
+        self.cos = frozen(angles.cos())
+        self.sin = frozen(angles.sin())
         blocks = (
             _Block(b, dims.heads, dims.head_dim, rung, peaks.within(f"blocks.{n}")) for n, b in enumerate(dit.blocks)
         )
@@ -114,7 +116,8 @@ class DiTBody(nn.Module):
             position = F.mish(F.conv1d(padded, weight, bias, groups=POSITION_GROUPS))
         x = x.float() + position.transpose(1, 2).float()
         frames = history.positions(x.shape[1])
-        cos, sin = F.embedding(frames, self.cos), F.embedding(frames, self.sin)
+        cos = F.embedding(frames, self.cos)
+        sin = F.embedding(frames, self.sin)
         if modulation.ndim == 2:
             x, vectors = x.flatten(0, 1), modulation.flatten().split(x.shape[-1])
         else:

@@ -31,7 +31,8 @@ class _TokenConv(nn.Module):
     def __init__(self, conv: PaddedConv) -> None:
         super().__init__()
         self.pads = conv.behind, conv.ahead
-        self.weight, self.bias = frozen(tap_weights(conv)), frozen(conv.get_parameter("bias"))
+        self.weight = frozen(tap_weights(conv))
+        self.bias = frozen(conv.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
         return (taps(x, self.pads) @ self.weight + self.bias).view(*x.shape[:2], -1)
@@ -40,9 +41,12 @@ class _TokenConv(nn.Module):
 class EncoderGraph(nn.Module):
     def __init__(self, encoder: TokenEncoder) -> None:
         super().__init__()
-        self.frames_per_token, self.embedding = encoder.frames_per_token, frozen(encoder.embedding.weight)
-        self.look_ahead, self.look_behind = _TokenConv(encoder.look_ahead), _TokenConv(encoder.look_behind)
-        self.speaker_weight, self.speaker_bias = frozen(encoder.speaker.weight), frozen(encoder.speaker.bias)
+        self.frames_per_token = encoder.frames_per_token
+        self.embedding = frozen(encoder.embedding.weight)
+        self.look_ahead = _TokenConv(encoder.look_ahead)
+        self.look_behind = _TokenConv(encoder.look_behind)
+        self.speaker_weight = frozen(encoder.speaker.weight)
+        self.speaker_bias = frozen(encoder.speaker.bias)
 
     def forward(self, tokens: Tensor, lengths: Tensor, speaker: Tensor) -> tuple[Tensor, Tensor]:
         # The look-ahead must find zeros past a row's end, as it does past the end of a row alone.

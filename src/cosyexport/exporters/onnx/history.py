@@ -31,7 +31,8 @@ class History:
         """(rows, cached frames): 0 for a row's own, and -1 or less for the padding before them."""
         if self._cache is None or self._past is None:
             return None
-        blocks, chunk = self._cache.shape[1], self._cache.shape[3]
+        blocks = self._cache.shape[1]
+        chunk = self._cache.shape[3]
         keys = torch.arange(blocks * chunk, dtype=torch.int32)
         return (keys - (blocks - self._past[:, None]) * chunk).float().clamp_max(0)
 

@@ -33,8 +33,11 @@ class _SplitConv(nn.Module):
         weight = tap_weights(conv)
         grid = _grid(weight.abs().amax(dim=0))
         coarse = (weight / grid).round() * grid
-        self.pads, self.grid = (conv.behind, conv.ahead), float(_grid(torch.tensor(peak)))
-        self.weight, self.coarse, self.rest = frozen(weight), frozen(coarse), frozen(weight - coarse)
+        self.pads = (conv.behind, conv.ahead)
+        self.grid = float(_grid(torch.tensor(peak)))
+        self.weight = frozen(weight)
+        self.coarse = frozen(coarse)
+        self.rest = frozen(weight - coarse)
         self.bias = frozen(conv.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,7 +54,8 @@ class PitchGraph(nn.Module):
         convs = [(n, layer) for n, layer in enumerate(pitch.layers) if isinstance(layer, PaddedConv)]
         self.convs = nn.ModuleList(_SplitConv(conv, peaks[f"layers.{n}:in"]) for n, conv in convs)
         self.reads_ahead = [conv.ahead > 0 for _, conv in convs]
-        self.weight, self.bias = frozen(pitch.classifier.weight[0]), frozen(pitch.classifier.bias)
+        self.weight = frozen(pitch.classifier.weight[0])
+        self.bias = frozen(pitch.classifier.bias)
 
     def forward(self, mel: Tensor, lengths: Tensor) -> tuple[Tensor]:
         present = within_lengths(lengths, mel.shape[2])
@@ -67,14 +71,16 @@ class SourceGraph(nn.Module):
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.dims, self.frame_rate = source.dims, round(1 / source.frame_seconds, 9)
+        self.dims = source.dims
+        self.frame_rate = round(1 / source.frame_seconds, 9)
         self.harmonics = frozen(torch.arange(1, source.dims.harmonics + 1))
-        self.weight, self.bias = frozen(source.merge.weight[0]), frozen(source.merge.bias)
+        self.weight = frozen(source.merge.weight[0])
+        self.bias = frozen(source.merge.bias)
 
     def forward(self, f0: Tensor, phase: Tensor, noise: Tensor) -> tuple[Tensor]:
         dims = self.dims
-        turns = (phase[:, None] + self._cycles(f0))[..., None] * self.harmonics
-        tone = (torch.sin(2 * math.pi * (turns - turns.round())) * self.weight).sum(dim=2) * dims.sine_amplitude
+        cycles = (phase[:, None] + self._cycles(f0))[..., None] * self.harmonics
+        tone = (torch.sin(2 * math.pi * (cycles - cycles.round())) * self.weight).sum(dim=2) * dims.sine_amplitude
         voiced = (f0 > dims.voiced_threshold).float()
         loudness = self._loudness(voiced)
         source = (voiced * tone + self.bias)[..., None] + loudness[..., None] * (noise * self.weight).sum(dim=3)
@@ -101,22 +107,25 @@ class GlidingSourceGraph(SourceGraph):
         super().__init__(source)
         samples = source.dims.samples_per_frame
         from_middle = (torch.arange(samples) - (samples - 1) / 2)[:, None]
-        self.before, self.after = frozen(from_middle.clamp_max(0)), frozen(from_middle.clamp_min(0))
+        self.before = frozen(from_middle.clamp_max(0))
+        self.after = frozen(from_middle.clamp_min(0))
 
     def forward(self, f0: Tensor, phase: Tensor, noise: Tensor, lengths: Tensor) -> tuple[Tensor]:  # type: ignore[override]
-        dims, own = self.dims, f0 * within_lengths(lengths, f0.shape[1])
-        arriving, leaving = own * (torch.arange(f0.shape[1], dtype=torch.int32) > 0), F.pad(own, (0, 1))[:, 1:]
-        turns = (phase[:, None] + self._cycles(f0))[..., None, None] * self.harmonics
-        turns = turns + self.before * self._steps(arriving) + self.after * self._steps(leaving)
-        tone = torch.sin(2 * math.pi * (turns - turns.round())) * dims.sine_amplitude
+        dims = self.dims
+        own = f0 * within_lengths(lengths, f0.shape[1])
+        arriving = own * (torch.arange(f0.shape[1], dtype=torch.int32) > 0)
+        leaving = F.pad(own, (0, 1))[:, 1:]
+        cycles = (phase[:, None] + self._cycles(f0))[..., None, None] * self.harmonics
+        cycles = cycles + self.before * self._steps(arriving) + self.after * self._steps(leaving)
+        tone = torch.sin(2 * math.pi * (cycles - cycles.round())) * dims.sine_amplitude
         voiced = (f0 > dims.voiced_threshold).float()[..., None, None]
         mixed = voiced * tone + self._loudness(voiced) * noise
         return (((mixed * self.weight).sum(dim=3) + self.bias).tanh().flatten(1),)
 
     def _steps(self, f0: Tensor) -> Tensor:
-        """Each harmonic's turns in one sample, less whole ones: (rows, frames, 1, harmonics)."""
-        turns = f0[..., None, None] * self.harmonics / (self.frame_rate * self.dims.samples_per_frame)
-        return turns - turns.floor()
+        """Each harmonic's cycles in one sample, less whole ones: (rows, frames, 1, harmonics)."""
+        cycles = f0[..., None, None] * self.harmonics / (self.frame_rate * self.dims.samples_per_frame)
+        return cycles - cycles.floor()
 
 
 def source_graph(source: Source) -> SourceGraph:

@@ -21,19 +21,27 @@ def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _Block(nn.Module):
     def __init__(self, block: TalkerBlock, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.dims, self.dtype = block.dims, dtype_of(rung)
-        self.attention_norm, self.mlp_norm = frozen(block.attention_norm.weight), frozen(block.mlp_norm.weight)
-        self.qkv, self.o = Dense(block, ("q", "k", "v"), rung, peaks), Dense(block, ("o",), rung, peaks)
-        self.gate_up, self.down = Dense(block, ("gate", "up"), rung, peaks), Dense(block, ("down",), rung, peaks)
+        self.dims = block.dims
+        self.dtype = dtype_of(rung)
+        self.attention_norm = frozen(block.attention_norm.weight)
+        self.mlp_norm = frozen(block.mlp_norm.weight)
+        self.qkv = Dense(block, ("q", "k", "v"), rung, peaks)
+        self.o = Dense(block, ("o",), rung, peaks)
+        self.gate_up = Dense(block, ("gate", "up"), rung, peaks)
+        self.down = Dense(block, ("down",), rung, peaks)
 
     def forward(
-        self, x: Tensor, turn: tuple[Tensor, Tensor], keys: Tensor, values: Tensor, mask: Tensor
+        self, x: Tensor, rotary: tuple[Tensor, Tensor], keys: Tensor, values: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dims, rows, new = self.dims, keys.shape[0], turn[0].shape[2]
+        dims = self.dims
+        rows = keys.shape[0]
+        new = rotary[0].shape[2]
         heads = self.qkv(_normalize(x, self.attention_norm, dims.norm_eps))
         heads = heads.view(rows, new, dims.heads + 2 * dims.kv_heads, dims.head_dim).transpose(1, 2)
         q, k, v = heads.split([dims.heads, dims.kv_heads, dims.kv_heads], dim=1)
-        q, k, v = _rotate(q, *turn) * dims.head_dim**-0.5, _rotate(k, *turn).to(self.dtype), v.to(self.dtype)
+        q = _rotate(q, *rotary) * dims.head_dim**-0.5
+        k = _rotate(k, *rotary).to(self.dtype)
+        v = v.to(self.dtype)
         # The heads that share a key head become its extra queries, so that the cache is never repeated.
         q = q.reshape(rows, dims.kv_heads, -1, dims.head_dim)
         mixed = _attend(q, (keys, k), (values, v), mask)
@@ -43,14 +51,15 @@ class _Block(nn.Module):
         return x + self.down(F.silu(gate) * up).float(), k, v
 
 
-def _block_outputs_like(x: Tensor, turn: tuple[Tensor, Tensor], keys: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-    entry = keys.new_zeros(*keys.shape[:2], turn[0].shape[2], keys.shape[3])
+def _block_outputs_like(x: Tensor, rotary: tuple[Tensor, Tensor], keys: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    entry = keys.new_zeros(*keys.shape[:2], rotary[0].shape[2], keys.shape[3])
     return x, entry, entry
 
 
 def _attend(queries: Tensor, keys: tuple[Tensor, Tensor], values: tuple[Tensor, Tensor], mask: Tensor) -> Tensor:
     """Over the cached and the new positions. Only their scores are joined, so that the cache is never copied."""
-    queries, context = queries.to(mask.dtype), keys[0].shape[2]
+    queries = queries.to(mask.dtype)
+    context = keys[0].shape[2]
     scores = torch.cat([queries @ part.to(mask.dtype).transpose(2, 3) for part in keys], dim=-1) + mask
     weights = scores.softmax(dim=-1).to(values[0].dtype)
     return weights[..., :context] @ values[0] + weights[..., context:] @ values[1]
@@ -64,7 +73,8 @@ def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 class TalkerGraph(nn.Module):
     def __init__(self, talker: Talker, spec: GraphSpec, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.dims, self.rung = talker.dims, rung
+        self.dims = talker.dims
+        self.rung = rung
         # Tables, because an engine's sine is not exact for large angles.
         angles = rotary_angles(talker.dims, torch.arange(spec.longest("context") + spec.longest("new")))
         self.cos = frozen(torch.cat([angles.cos(), angles.cos()], dim=-1))
@@ -78,12 +88,14 @@ class TalkerGraph(nn.Module):
     def forward(self, x: Tensor, past: Tensor, last: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
         new = torch.arange(x.shape[1], dtype=torch.int32)
         positions = past[:, None] + new
-        turn = F.embedding(positions, self.cos)[:, None], F.embedding(positions, self.signed_sin)[:, None]
+        rotary = F.embedding(positions, self.cos)[:, None], F.embedding(positions, self.signed_sin)[:, None]
         mask = self._mask(past, new, cache[0].shape[2])
-        entries, streams, shape = [], [], x.shape
+        entries = []
+        streams = []
+        shape = x.shape
         x = x.flatten(0, 1)  # one large product is faster than a batch of small ones
         for n, block in enumerate(self.blocks):
-            x, k, v = block(x, turn, cache[2 * n], cache[2 * n + 1], mask)
+            x, k, v = block(x, rotary, cache[2 * n], cache[2 * n + 1], mask)
             entries += [k, v]
             streams.append(x)
         chosen = x.view(shape).gather(1, last.long()[:, None, None].expand(-1, 1, self.dims.width))[:, 0]
@@ -93,5 +105,5 @@ class TalkerGraph(nn.Module):
     def _mask(self, past: Tensor, new: Tensor, context: int) -> Tensor:
         """Each query sees the filled part of the cache, and the new positions up to its own."""
         query = torch.cat([new] * (self.dims.heads // self.dims.kv_heads))[:, None]
-        slot = torch.arange(context + new.shape[0], dtype=torch.int32)
-        return additive_mask((slot < past[:, None, None]) | ((slot >= context) & (slot - context <= query)), self.rung)
+        key = torch.arange(context + new.shape[0], dtype=torch.int32)
+        return additive_mask((key < past[:, None, None]) | ((key >= context) & (key - context <= query)), self.rung)

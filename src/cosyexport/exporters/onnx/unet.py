@@ -37,7 +37,8 @@ class CausalTaps(nn.Module):
 
     def __init__(self, parent: nn.Module, name: str, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.dense, self.behind = Dense(parent, (name,), _for_convolutions(rung), peaks), getattr(parent, name).behind
+        self.dense = Dense(parent, (name,), _for_convolutions(rung), peaks)
+        self.behind = getattr(parent, name).behind
         self.zeroes_unseen = False  # padding at a row's end is never read, so only a mask with holes needs this
 
     def forward(self, x: Tensor, mask: Tensor, past: Past) -> Tensor:
@@ -49,7 +50,8 @@ class CausalTaps(nn.Module):
 class _NormedConv(nn.Module):
     def __init__(self, layer: NormedConv, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.conv, self.norm = CausalTaps(layer, "conv", rung, peaks), Norm(layer.norm)
+        self.conv = CausalTaps(layer, "conv", rung, peaks)
+        self.norm = Norm(layer.norm)
 
     def forward(self, x: Tensor, mask: Tensor, past: Past) -> Tensor:
         return _framed(F.mish(self.norm(self.conv(x, mask, past))), x)
@@ -74,7 +76,8 @@ class _Block(nn.Module):
         self.head_dim = block.dims.head_dim
         self.dtype = dtype_of(rung)
         self.attention = rung.attention
-        self.attention_norm, self.mlp_norm = Norm(block.attention_norm), Norm(block.mlp_norm)
+        self.attention_norm = Norm(block.attention_norm)
+        self.mlp_norm = Norm(block.mlp_norm)
         self.qkv = _FramedDense(block, ("q", "k", "v"), rung, peaks, self._scale_queries)
         self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
 
@@ -83,7 +86,8 @@ class _Block(nn.Module):
         return torch.cat([q * self.head_dim**-0.5, k, v], dim=-1)
 
     def forward(self, x: Tensor, mask: Tensor, past: Past) -> tuple[Tensor, Past]:
-        flat, inner = x.flatten(0, 1), self.heads * self.head_dim
+        flat = x.flatten(0, 1)
+        inner = self.heads * self.head_dim
         queries, *new = self.qkv(_framed(self.attention_norm(flat), x)).split(inner, dim=-1)
         parts = queries, *with_past(past, *new)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)
@@ -97,7 +101,9 @@ class UNetBody(nn.Module):
 
     def __init__(self, unet: UNet, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.rung, self.dims, width = rung, unet.dims, unet.dims.width
+        self.rung = rung
+        self.dims = unet.dims
+        width = unet.dims.width
         levels: dict[str, Level] = dict(zip(unet.dims.level_names, (unet.down, *unet.middle, unet.up), strict=True))  # type: ignore[arg-type]
         resnets = (_Resnet(level.resnet, rung, peaks.within(f"{name}.resnet")) for name, level in levels.items())
         self.resnets = Repeated(

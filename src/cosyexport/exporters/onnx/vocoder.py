@@ -49,7 +49,8 @@ class _SnakeConv(nn.Module):
     def __init__(self, snake: Snake, conv: PaddedConv, rung: Rung) -> None:
         super().__init__()
         dtype = compute_dtype(rung)
-        self.alpha, self.inverse = frozen(snake.alpha[:, None], dtype), frozen(1 / (snake.alpha[:, None] + 1e-9), dtype)
+        self.alpha = frozen(snake.alpha[:, None], dtype)
+        self.inverse = frozen(1 / (snake.alpha[:, None] + 1e-9), dtype)
         self.conv = _conv(conv, rung)
 
     def forward(self, x: Tensor, present: Tensor | None) -> Tensor:
@@ -78,12 +79,14 @@ class _Fourier(nn.Module):
 
     def __init__(self, dims: VocoderDims) -> None:
         super().__init__()
-        self.size, self.hop = dims.fft_size, dims.fft_hop
+        self.size = dims.fft_size
+        self.hop = dims.fft_hop
         analysis, synthesis, window = fourier_bases(dims)
         self.analysis = frozen(analysis[:, None])
         behind = self.size // self.hop // 2 - 1
         self.synthesis = Convolution(self._by_hop(synthesis), None, FP32_SPLIT, (behind, behind))
-        self.behind, self.window_power = behind, frozen(self._by_hop(window[None] ** 2)[:, 0].T)
+        self.behind = behind
+        self.window_power = frozen(self._by_hop(window[None] ** 2)[:, 0].T)
 
     def _by_hop(self, frames: Tensor) -> Tensor:
         """(channels, size) -> a kernel (hop, channels, size / hop) that adds up the frames which overlap one hop."""
@@ -111,12 +114,11 @@ class _Fourier(nn.Module):
 class _Stage(nn.Module):
     def __init__(self, decoder: Decoder, stage: int, rung: Rung) -> None:
         super().__init__()
-        dims, count = decoder.dims, len(decoder.dims.block_kernels)
-        self.rate, self.slope, self.is_last = (
-            dims.upsample_rates[stage],
-            dims.leaky_slope,
-            stage == len(decoder.ups) - 1,
-        )
+        dims = decoder.dims
+        count = len(decoder.dims.block_kernels)
+        self.rate = dims.upsample_rates[stage]
+        self.slope = dims.leaky_slope
+        self.is_last = stage == len(decoder.ups) - 1
         self.up = _conv(decoder.ups[stage], rung)
         self.first_of_each = None if dims.causal else frozen(torch.arange(self.rate) == 0)
         self.source = nn.ModuleList(
@@ -140,13 +142,15 @@ class VocoderGraph(nn.Module):
         self.dims = decoder.dims
         self.fourier = _Fourier(decoder.dims)
         # The inverse STFT is a small difference of large terms, so it and the layer before it stay in float32.
-        self.first, self.last = _conv(decoder.conv_pre, rung), _conv(decoder.conv_post, rung if rung.split else FP32)
+        self.first = _conv(decoder.conv_pre, rung)
+        self.last = _conv(decoder.conv_post, rung if rung.split else FP32)
         self.stages = nn.ModuleList(_Stage(decoder, stage, rung) for stage in range(len(decoder.ups)))
 
     def forward(self, mel: Tensor, source: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
         samples = lengths * self.dims.samples_per_frame
         excitation = self.fourier(source, samples)
-        x, streams = self.first(mel * within_lengths(lengths, mel.shape[2])[:, None]), []
+        x = self.first(mel * within_lengths(lengths, mel.shape[2])[:, None])
+        streams = []
         present = self._present(lengths, mel.shape[2])
         excitation = _cut(excitation, present[-1])
         for n, stage in enumerate(self.stages):
@@ -154,7 +158,8 @@ class VocoderGraph(nn.Module):
             streams.append(x)
         x = _cut(x, present[-1])
         log_magnitude, phase = self.last(F.leaky_relu(x)).float().split(self.dims.fft_size // 2 + 1, dim=1)
-        magnitude, phase = log_magnitude.clamp_max(math.log(MAX_MAGNITUDE)).exp(), phase.sin()
+        magnitude = log_magnitude.clamp_max(math.log(MAX_MAGNITUDE)).exp()
+        phase = phase.sin()
         audio = self.fourier.inverse(torch.cat([magnitude * phase.cos(), magnitude * phase.sin()], dim=1), samples)
         # Not a clamp, which may turn NaN into a limit: the runtime must find it.
         limit = self.dims.audio_limit

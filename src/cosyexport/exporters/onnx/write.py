@@ -50,7 +50,8 @@ def _examples(spec: GraphSpec, rung: Rung, sizes: Sizes) -> tuple[Tensor, ...]:
 
 def _trace_template(template: BlockTemplate) -> ir.Graph:
     """An axis is dynamic if its size differed between the two sets of examples."""
-    examples, others = template.examples[0], template.examples[-1]
+    examples = template.examples[0]
+    others = template.examples[-1]
     dynamic = [
         {n: torch.export.Dim.DYNAMIC for n in range(one.ndim) if one.shape[n] != other.shape[n]}
         for one, other in zip(examples, others, strict=True)

@@ -80,7 +80,8 @@ def _inputs(
 ) -> dict[str, Tensor]:
     """In fp16, so that files of both precisions and the reference get the same numbers: the DiT takes 1000 t."""
     mu, cond, spks = conditions
-    grid, positions = time_grid(flow.dims)[: len(path)], torch.arange(frames, device=mu.device)
+    grid = time_grid(flow.dims)[: len(path)]
+    positions = torch.arange(frames, device=mu.device)
     x = torch.cat([path[int((grid - time).abs().argmin())] for time in times])
     x, mu, cond = (part[:, positions % part.shape[1]].mT for part in (x, mu, cond))
     mask = positions < mu.new_tensor(lengths or (frames,) * len(times))[:, None, None]
@@ -109,10 +110,12 @@ class _Consumer:
     capturable = False
 
     def __init__(self, runner: Any, over_x: bool) -> None:
-        self._runner, self._over_x = runner, over_x
+        self._runner = runner
+        self._over_x = over_x
         (output,) = runner.spec.outputs
         self.spec = replace(runner.spec, outputs=(replace(output, shape=(ROWS, *output.shape[1:])),))
-        self.rung, self.device = runner.spec.ladder[0], runner.device
+        self.rung = runner.spec.ladder[0]
+        self.device = runner.device
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if not self._over_x:
@@ -134,7 +137,8 @@ def check_estimator(
     own_errors: ReferenceErrors | None = None,
 ) -> list[Check]:
     """`over_x` runs each case again with the output written over `x`, as the original has TensorRT do."""
-    checks, samples = [], cases.samples(PART)
+    checks = []
+    samples = cases.samples(PART)
     own_error = partial(own_errors.of_trial, partial(_as_graph, file.streaming)) if own_errors else None
     for aliased in (False, True) if over_x else (False,):
         consumer = _Consumer(runner, aliased)
@@ -148,14 +152,16 @@ def _as_graph(streaming: bool, reference: Reference, *inputs: Tensor) -> tuple[T
 
 
 def _trial(sample: Sample, file: EstimatorFile, suffix: str) -> Trial:
-    frames, expected = sample.tensors["x"].shape[2], sample.tensors[STREAMING_OUTPUT if file.streaming else OUTPUT]
+    frames = sample.tensors["x"].shape[2]
+    expected = sample.tensors[STREAMING_OUTPUT if file.streaming else OUTPUT]
     inputs = {name: sample.tensors[name] for name in INPUTS}
     return Trial(sample.label + suffix, {"frames": frames}, frames, inputs, {OUTPUT: expected})
 
 
 def stock_error(graph: Path, flow: Flow) -> float:
     """How far a plain float32 estimator from elsewhere is from `flow`. Raises EngineError if it cannot run."""
-    session, generator = open_session(graph, CPU), torch.Generator().manual_seed(0)
+    session = open_session(graph, CPU)
+    generator = torch.Generator().manual_seed(0)
     x, mu, cond = torch.randn(3, GUIDANCE_ROWS, flow.bins, STOCK_FRAMES, generator=generator)
     values = x, torch.ones_like(x[:, :1]), mu, torch.tensor([0.25, 0.75]), mu.mean(dim=2), cond
     inputs = dict(zip(INPUTS, values, strict=True))

@@ -74,7 +74,9 @@ class PlainQwen:
         """GPT-NeoX's rotary embedding of ``(1, heads, n, head_dim)``: channel i pairs with i + head_dim / 2."""
         speeds = self.rope_theta ** -(torch.arange(0, self.head_dim, 2) / self.head_dim)
         angles = torch.outer(torch.arange(x.shape[2]), speeds)
-        (low, high), cos, sin = x.float().chunk(2, dim=-1), angles.cos(), angles.sin()
+        low, high = x.float().chunk(2, dim=-1)
+        cos = angles.cos()
+        sin = angles.sin()
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype).float()
 
 
@@ -88,7 +90,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_transformers(folder: Path) -> PlainQwen:
     """As transformers 4 and vLLM read a Qwen2ForCausalLM. vLLM ignores the config's `head_dim`."""
-    config, tensors = read_json(folder / "config.json"), load_file(folder / "model.safetensors")
+    config = read_json(folder / "config.json")
+    tensors = load_file(folder / "model.safetensors")
     has_bias = config.get("architectures") == [WITH_HEAD_BIAS]
     architecture = WITH_HEAD_BIAS if has_bias else "Qwen2ForCausalLM"
     _require(config, architectures=[architecture], model_type="qwen2", tie_word_embeddings=False)
@@ -123,7 +126,8 @@ def _transformers_layer(tensors: dict[str, Tensor], layer: str) -> Layer:
 
 def read_trtllm(folder: Path) -> PlainQwen:
     """As TensorRT-LLM's `QWenConfig` and `QWenForCausalLM` read a checkpoint."""
-    config, tensors = read_json(folder / "config.json"), load_file(folder / "rank0.safetensors")
+    config = read_json(folder / "config.json")
+    tensors = load_file(folder / "rank0.safetensors")
     _require(config, architecture="Qwen2ForCausalLM", qwen_type="qwen2", position_embedding_type="rope_gpt_neox")
     _require(config, attn_bias=True, seq_length=config["max_position_embeddings"])
     model = PlainQwen(

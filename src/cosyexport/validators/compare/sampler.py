@@ -15,7 +15,8 @@ TOLERANCE = Tolerance("share of tokens", 2e-3)  # a draw may fall within roundin
 
 def check_sampler(sampler: Sampler, subject: Subject, cases: Cases, dims: TalkerDims, device: torch.device) -> Check:
     """On the reference's logits, in every mode; half of the rows have lately said their likeliest tokens."""
-    random, utterances = torch.Generator().manual_seed(0), cases.samples(PIPELINE)
+    random = torch.Generator().manual_seed(0)
+    utterances = cases.samples(PIPELINE)
     logits = torch.cat([utterance.tensors["logits"] for utterance in utterances])
     row = torch.arange(DRAWS if device.type == "cuda" else 16)
     logits = logits[row % len(logits)]

@@ -19,7 +19,8 @@ from cosyexport.validators.checks import Check, Subject, Tolerance
 from cosyexport.validators.compare.joint_logits import PRECISIONS, check_joint, judge_logits, read_vocab
 from cosyexport.validators.compare.plain_qwen import WITH_HEAD_BIAS, read_json, read_transformers, read_trtllm
 
-PLAIN, TRANSFORMERS = "pytorch", "transformers"
+PLAIN = "pytorch"
+TRANSFORMERS = "transformers"
 ODD_HEADS = "vLLM takes the head size to be width / heads, which this talker's is not. Serve talker-hf instead."
 EQUAL = Tolerance("equal", 0.0)
 SAMPLE_TEXT = "You are a helpful assistant.<|endofprompt|>It's 12 o'clock. [breath]你好。"
@@ -29,11 +30,13 @@ Run = Callable[[Subject], list[Check]]
 
 def check_talker_hf(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) -> list[Check]:
     def plainly(subject: Subject) -> list[Check]:
-        model, vocab = read_transformers(folder), read_vocab(folder, dims)
+        model = read_transformers(folder)
+        vocab = read_vocab(folder, dims)
         return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps))
 
     def in_transformers(subject: Subject) -> list[Check]:
-        model, vocab = _load(folder), read_vocab(folder, dims)
+        model = _load(folder)
+        vocab = read_vocab(folder, dims)
         checks = check_joint(subject, vocab, cases, lambda ids, steps: _forward(model, steps, input_ids=ids))
         stops = _equal(subject, "stop ids", model.generation_config.eos_token_id, vocab.stop_ids)
         return [*checks, stops, _check_chat(subject, folder, vocab)]
@@ -45,7 +48,9 @@ def check_talker_trtllm(folder: Path, dims: ModelDims, cases: Sequence[TalkerCas
     """The checkpoint alone. `pipeline.trtllm` checks the engine that is built from it."""
 
     def plainly(subject: Subject) -> list[Check]:
-        model, vocab, top_k = read_trtllm(folder), read_vocab(folder, dims), dims.talker.sampling.top_k
+        model = read_trtllm(folder)
+        vocab = read_vocab(folder, dims)
+        top_k = dims.talker.sampling.top_k
         return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps), top_k)
 
     return _run("talker-trtllm", folder, {PLAIN: plainly})
@@ -163,7 +168,8 @@ def _check_chat(subject: Subject, folder: Path, vocab: JointVocab) -> Check:
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
-    speech, names = [0, 1, vocab.talker.speech_tokens - 1], vocab.names()
+    speech = [0, 1, vocab.talker.speech_tokens - 1]
+    names = vocab.names()
     spelled = "".join(names[token] for token in speech)
     chat = [{"role": "user", "content": SAMPLE_TEXT}, {"role": "assistant", "content": spelled}]
     tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
