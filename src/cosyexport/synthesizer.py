@@ -22,6 +22,8 @@ from cosyexport.runtime.pipeline import Plan
 from cosyexport.runtime.request import SPEEDS, Admission, Request, Sampling, number_within, whole_number
 from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.talker.speech_tokens import reader_of
+from cosyexport.runtime.text.flush import Flush
+from cosyexport.runtime.text.pieces import checked_pieces
 from cosyexport.runtime.text.prompts import Prompter, checked_ids
 from cosyexport.runtime.voices.audio import AudioSource, as_array
 from cosyexport.runtime.voices.voice import Voice, check_voice
@@ -29,7 +31,7 @@ from cosyexport.runtime.voices.voice import Voice, check_voice
 MAX_QUEUE = 256  # requests, running or waiting
 MAX_CACHE_GB = 10_000
 
-Text = str | Iterable[str] | AsyncIterable[str] | Sequence[int] | np.ndarray
+Text = str | Iterable[str | Flush] | AsyncIterable[str | Flush] | Sequence[int] | np.ndarray
 VoiceChoice = Voice | str | os.PathLike[str]  # a voice, its name, or the path of a recording or a saved voice
 
 
@@ -97,6 +99,10 @@ class Synthesizer:
     def voice(self, source: AudioSource | Voice, transcript: str | None = None) -> Voice:
         """The voice of a recording, a saved voice's file or a name. Without a transcript it speaks cross-lingually."""
         return self._frontend.voice(source, transcript)
+
+    def pieces(self, text: str, normalize: bool = True) -> list[str]:
+        """What the talker is given for `text`: the pieces that it speaks one after another."""
+        return checked_pieces(text, self._frontend.tokenizer, normalize=normalize)
 
     def speak(
         self,

@@ -1,5 +1,7 @@
+import html
 import io
 import json
+import re
 import shutil
 import signal
 import sys
@@ -18,7 +20,9 @@ from user_commands import refused, run, start
 from cosyexport import CosyExportError, Synthesizer, Voice
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.cli.speaking import speak
+from cosyexport.files import replacing
 from cosyexport.runtime.voices.audio import pcm16
+from cosyexport.speaking.resuming import writing_into
 from cosyexport.speaking.text_input import arriving_text, whole_text
 
 TEXT = "Good morning, 你好."
@@ -77,6 +81,43 @@ class TestTheSameAudioAsTheLibrary:
         run("speak", fp32_bundle, "--convert", "voice.flac", "--speed", 2, *CPU)
         assert samples("out.wav") == pcm16(tts.convert(RECORDING, tts.voice("demo"), speed=2))
 
+    def test_at_another_rate_and_speed_while_streaming(self, fp32_bundle, tts):
+        run("speak", fp32_bundle, TEXT, "--stream", "--speed", 2, "--sample-rate", 8000, "--seed", 3, *exactly(9))
+        chunks = tts.stream(TEXT, "demo", seed=3, min_tokens=9, max_tokens=9, speed=2, sample_rate=8000)
+        audio, rate = soundfile.read("out.wav", dtype="int16")
+        assert (audio.tobytes(), rate) == (b"".join(map(pcm16, chunks)), 8000)
+
+
+CHAPTER = [
+    "Chapter 1 We sold 2345 tickets & more <b> on the first day, which nobody had thought possible.",
+    "我们卖了12.5万张票（真的），这是谁也没有想到的事情，大家都非常高兴。",
+]
+MARKDOWN = f"# Chapter 1\n\n{CHAPTER[0][10:].replace('2345', '**2345**')}\n\n{CHAPTER[1]}\n"
+
+
+def test_a_dry_run_prints_what_the_talker_gets_without_an_engine_or_a_voice(fp32_bundle, tts, never_loads):
+    result = run("speak", fp32_bundle, MARKDOWN + "<|yue|>", "--dry-run", "--voice", "nobody")
+    assert result.stdout.splitlines() == tts.pieces(MARKDOWN + "<|yue|>") and not Path("out.wav").exists()
+    assert result.stdout.startswith("Chapter one. We sold two thousand") and "<|yue|> is not one of" in result.stderr
+    rows = write_list({"text": "Room\n1"}, {"text": "Room 2"})
+    assert run("speak", fp32_bundle, *rows, "--dry-run", "--no-normalize").stdout == "Room 1\nRoom 2\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("out.srt", "1\n00:00:00,000 --> 00:00:00,200\n{}\n\n2\n00:00:00,200 --> 00:00:00,400\n{}\n\n"),
+        ("out.vtt", "WEBVTT\n\n1\n00:00:00.000 --> 00:00:00.200\n{}\n\n2\n00:00:00.200 --> 00:00:00.400\n{}\n\n"),
+    ],
+    ids=["srt", "vtt"],
+)
+def test_subtitles_have_the_written_text_and_the_times_of_the_audio(fp32_bundle, name, expected):
+    Path("text.md").write_text(MARKDOWN, encoding="utf-8")
+    result = run("speak", fp32_bundle, "--text-file", "text.md", "--subtitles", name, "--speed", 2, *exactly(10))
+    texts = map(html.escape, CHAPTER) if name == "out.vtt" else CHAPTER
+    assert Path(name).read_text(encoding="utf-8") == expected.format(*texts)
+    assert soundfile.info("out.wav").duration == 0.4 and "/2 pieces" in result.stderr
+
 
 def test_a_talker_that_is_cut_off_is_reported(fp32_bundle):
     assert "cut off at its limit of 3" in run("speak", fp32_bundle, TEXT, "--seed", 0, "--max-tokens", 3, *CPU).stderr
@@ -113,6 +154,13 @@ def test_a_voice_is_saved_without_loading_the_bundle(fp32_bundle, tts, never_loa
         (["Hi", "--first-chunk", "5"], "--first-chunk applies only with --stream"),
         (["Hi", "--talker-model", "x"], "only with --talker-url"),
         (["Hi", "--revision", "v1"], "applies to a Hugging Face id"),
+        (["Hi", "--sample-rate", "7000"], "sample_rate is 7000"),
+        (["Hi", "--sample-rate", "44100", "-o", "out.opus"], "cannot have 44100 Hz"),
+        (["Hi", "--subtitles", "out.txt"], "End it in .srt or .vtt"),
+        (["Hi", "--subtitles", "absent/out.srt"], "does not exist"),
+        (["-", "--stream", "--subtitles", "out.srt"], "needs the whole text"),
+        (["--convert", "voice.flac", "--dry-run"], "--dry-run does not apply to --convert"),
+        (["--list", "absent.lst", "-o", "book.mp3"], "with --list, -o is the folder"),
         (["--list", "absent.lst"], "Give their folder with -o"),
         (["--list", "absent.lst", "-o", "out"], "cannot read the list"),
     ],
@@ -196,6 +244,36 @@ def test_a_list_goes_on_past_bad_rows_and_resumes_to_the_same_audio(fp32_bundle,
     assert "1 spoken, 3 already there" in run("speak", fp32_bundle, *write_list(*good[::-1]), *options).stderr
     assert {path.name: samples(path) for path in Path("out").iterdir()} == first
     assert Path("out/a.wav").stat().st_ino == kept
+
+
+def test_a_list_speaks_a_row_again_when_what_makes_its_audio_has_changed(fp32_bundle):
+    def spoken(*rows, options=()):
+        stderr = run("speak", fp32_bundle, *write_list(*rows), *options, *exactly(3)).stderr
+        return int(re.search(r"(\d+) spoken", stderr)[1])
+
+    first = {"text": "First.", "seed": 1}
+    second = {"text": "Second.", "seed": 1, "voice": "voice.flac"}
+    assert spoken(second) == 1
+    alone = samples("out/00001.wav")
+    assert spoken(first, second, options=["--batch-invariant"]) == 2
+    assert samples("out/00001.wav") != alone
+    assert spoken(first, second) == 0
+    soundfile.write("voice.flac", soundfile.read(RECORDING)[0][:24000], 24000)
+    assert spoken(first, second) == 1
+    assert spoken(first, second, options=["--sample-rate", 16000]) == 2
+    assert soundfile.info("out/00002.wav").samplerate == 16000
+
+
+def test_files_without_a_hash_are_kept_with_one_warning_and_a_killed_runs_files_go(fp32_bundle, never_loads):
+    Path("out").mkdir()
+    for name in "ab":
+        soundfile.write(f"out/{name}.wav", np.zeros(100), 24000)
+    command = "speak", fp32_bundle, *write_list({"id": "a", "text": TEXT}, {"id": "b", "text": TEXT}), *CPU
+    with writing_into(Path("out")), replacing(Path("out/c.wav")) as unfinished:  # another run, still going
+        assert run(*command).stderr.count("Warning: 2 file(s) in out do not say") == 1
+        assert unfinished.exists()
+    unfinished.touch()
+    assert "0 spoken, 2 already there" in run(*command).stderr and not unfinished.exists()
 
 
 def test_a_lists_rows_are_in_flight_together(fp32_bundle, monkeypatch):

@@ -15,7 +15,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.models.reference import true_float32
 from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.progress import log, step
-from cosyexport.runtime.text.lists import Row
+from cosyexport.runtime.text.lists.rows import Row
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.validators.cases import samples
 from cosyexport.validators.cases.make import MODULES, run_utterances

@@ -20,7 +20,7 @@ from cosyexport.progress import bar, log
 from cosyexport.runtime.acoustic.windows import UNLIMITED
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.request import Admission, Sampling
-from cosyexport.runtime.text.lists import BadRow, Row, read_list
+from cosyexport.runtime.text.lists.rows import BadRow, Row, read_list
 from cosyexport.runtime.text.prompts import Prompter
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice

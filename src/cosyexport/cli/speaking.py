@@ -14,17 +14,17 @@ from click.core import ParameterSource
 
 from cosyexport.cli.group import PATH, backend_options, main, options, revision_option
 from cosyexport.errors import CosyExportError
-from cosyexport.progress import log
 
 if TYPE_CHECKING:
-    from cosyexport.speaking.utterance import Delivery, Output, Setup
+    from cosyexport.commands.speak import Output
+    from cosyexport.speaking.utterance import Delivery, Setup
 
 API_KEY_VARIABLE = "COSYEXPORT_TALKER_API_KEY"
 SOURCES = "text", "text_file", "source", "list_file"
 CHUNKING = "left_context", "first_chunk", "max_chunk", "early_first_chunk"
 TALKING = "seed", "instruct", "temperature", "min_tokens", "max_tokens", "no_normalize", "talker_url", "stream"
 NEEDS = {**dict.fromkeys(CHUNKING, "stream"), "talker_model": "talker_url"}
-EXCLUDES = {"source": TALKING, "list_file": ("save_voice",)}
+EXCLUDES = {"source": (*TALKING, "subtitles", "dry_run"), "list_file": ("save_voice", "subtitles")}
 
 voice_options = options(
     click.option(
@@ -34,11 +34,12 @@ voice_options = options(
 )
 delivery_options = options(
     click.option("--instruct", help='How to say it, such as "Speak softly."'),
-    click.option("--speed", default=1.0, help="From 0.25 to 4; not with --stream."),
+    click.option("--speed", default=1.0, help="From 0.25 to 4."),
+    click.option("--sample-rate", type=int, metavar="HZ", help="From 8000 to 48000.  [default: the model's, 24000]"),
     click.option("--temperature", default=1.0, help="0 always takes the likeliest token."),
     click.option("--min-tokens", type=int, help="For each piece of the text; 25 tokens last a second."),
     click.option("--max-tokens", type=int, help="For each piece of the text."),
-    click.option("--no-normalize", is_flag=True, help="Leave numbers and dates as they are written."),
+    click.option("--no-normalize", is_flag=True, help="Leave numbers, dates and Markdown as they are written."),
     click.option("--stream", is_flag=True, help="Make the audio in small chunks, the first as soon as possible."),
     click.option(
         "--left-context", type=click.IntRange(0), default=25, help="Tokens before a chunk; 0 is all that fit."
@@ -101,8 +102,10 @@ def check_combination(needs: Mapping[str, str], excludes: Mapping[str, Sequence[
 @click.option("-o", "--output", metavar="FILE|-|DIR", help="A .wav, .flac, .mp3, .ogg, .opus or .pcm file. [out.wav]")
 @click.option("--text-file", type=PATH, metavar="FILE", help="Speak the text in this file.")
 @click.option("--convert", "source", type=PATH, metavar="SOURCE", help="Say what this recording says, in the voice.")
-@click.option("--list", "list_file", type=PATH, metavar="FILE", help="Speak a meta.lst or JSONL into the folder of -o.")
+@click.option("--list", "list_file", type=PATH, metavar="FILE", help="Speak each row into the folder of -o.")
 @click.option("--save-voice", type=PATH, metavar="FILE", help="Also save the voice; with no text, only that.")
+@click.option("--subtitles", type=PATH, metavar="FILE", help="Also write each piece's text and times, as .srt or .vtt.")
+@click.option("--dry-run", is_flag=True, help="Only print the pieces that would be spoken, one a line.")
 @click.option("--seed", type=int, help="The same seed gives the same audio. [random]")
 @delivery_options
 @loading_options
@@ -110,18 +113,21 @@ def speak(bundle: str, output: str | None, **given: Any) -> None:
     """Speak TEXT with BUNDLE, a folder or a Hugging Face id.
 
     The TEXT `-` is standard input, which --stream speaks as it arrives. `-o -` writes raw 16-bit mono PCM to
-    standard output. --list skips the rows that already have a file, so it resumes where it stopped.
+    standard output. --list takes a meta.lst, a table with a header or JSON lines. It skips the rows whose file is up to
+    date, so it resumes where it stopped.
     """
     sources = [typed for name, typed in check_combination(NEEDS, EXCLUDES).items() if name in SOURCES]
     if len(sources) > 1:
         raise CosyExportError(f"{' and '.join(sources)} each say what to speak. Give only one.")
-    if not sources and (output is not None or not given["save_voice"]):
+    if not sources and (output is not None or given["subtitles"] or given["dry_run"] or not given["save_voice"]):
         raise CosyExportError("There is nothing to speak. Give TEXT, --text-file, --convert or --list.")
-    if given["list_file"]:
-        _speak_list(bundle, output, given)
-        return
     try:
-        _speak_one(bundle, _output(output) if sources else None, given)
+        if given["dry_run"]:
+            _dry_run(bundle, given)
+        elif given["list_file"]:
+            _speak_list(bundle, output, given)
+        else:
+            _speak_one(bundle, _output(output) if sources else None, given)
     except BrokenPipeError:  # the listener has heard enough; Python must not try to flush the rest at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -148,32 +154,24 @@ def _text(given: dict[str, Any]) -> str | Iterable[str] | None:
 
 
 def _speak_one(bundle: str, output: Output | None, given: dict[str, Any]) -> None:
-    from cosyexport.speaking import utterance as speaking
+    from cosyexport.commands.speak import Utterance, speak_one
 
-    file = output if isinstance(output, Path) else None
-    inputs = {"--voice": given["voice"], "--convert": given["source"], "--text-file": given["text_file"]}
-    speaking.check_apart({"-o": file, "--save-voice": given["save_voice"]}, inputs)
-    setup, delivery, text = setup_from(bundle, given), delivery_from(given), _text(given)
-    voice = setup.voice(given["voice"], given["voice_text"])
-    if given["save_voice"]:
-        voice.save(given["save_voice"])
-        log.info("The voice is in %s.", given["save_voice"])
-    if output is None:
-        return
-    if text is None:
-        spoken = speaking.convert(setup, given["source"], voice, delivery.speed, output)
-    else:
-        spoken = speaking.speak(setup, text, voice, delivery, output)
-    log.info("%s: %s.", file or "Standard output", spoken)
+    same = {field.name: given[field.name] for field in fields(Utterance) if field.name in given}
+    speak_one(setup_from(bundle, given), Utterance(output, **same | {"text": _text(given)}), delivery_from(given))
 
 
 def _speak_list(bundle: str, folder: str | None, given: dict[str, Any]) -> None:
     if not folder or folder == "-":
         raise CosyExportError("--list writes a file for each row. Give their folder with -o.")
-    from cosyexport.speaking.lists import read_rows, require_no_failures, speak_rows
+    from cosyexport.commands.speak import speak_list
 
-    setup, delivery = setup_from(bundle, given), delivery_from(given)
-    rows = read_rows(setup, given["list_file"], given["voice"], given["voice_text"])
-    outcome = speak_rows(setup, rows, Path(folder), delivery)
-    log.info("%s: %d spoken, %d already there; %s.", folder, len(outcome.made), len(outcome.skipped), outcome.spoken)
-    require_no_failures(given["list_file"], outcome.failed)
+    setup = setup_from(bundle, given)
+    speak_list(setup, given["list_file"], Path(folder), delivery_from(given), given["voice"], given["voice_text"])
+
+
+def _dry_run(bundle: str, given: dict[str, Any]) -> None:
+    from cosyexport.commands.speak import dry_run
+
+    source = given["list_file"] or "".join(_text(given) or "")
+    for line in dry_run(setup_from(bundle, given), source, normalize=not given["no_normalize"]):
+        click.echo(line)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import io
-import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,13 +21,14 @@ from cosyexport.evaluation.error_rate import count_errors, count_plain_errors, l
 from cosyexport.evaluation.folder import RESULT, EvalFolder
 from cosyexport.evaluation.quality import Baseline, Judges, Result, Score, Thresholds, summarize
 from cosyexport.evaluation.whisper import Whisper
-from cosyexport.files import sha256_of, write_atomically
+from cosyexport.files import write_atomically
 from cosyexport.models.features import ENCODER_RATE, resample
 from cosyexport.progress import bar
-from cosyexport.runtime.text.lists import BadRow, Row
+from cosyexport.runtime.text.lists.rows import BadRow, Row
 from cosyexport.runtime.voices.audio import MIN_SECONDS, read_audio
 from cosyexport.runtime.voices.encoders import SPEAKER_ENCODER, PromptEncoders
 from cosyexport.speaking.lists import ListOutcome, audio_file, read_rows, speak_rows
+from cosyexport.speaking.resuming import digest, voice_identity
 from cosyexport.speaking.utterance import Delivery, Setup, check_apart
 
 EXTRA = "transformers", "jiwer", "opencc", "wetext", "py3langid"
@@ -59,7 +58,7 @@ def evaluate(setup: Setup, job: Evaluation) -> Result:
     scorer = _Scorer(setup, job, folder, [row for row in rows if isinstance(row, Row)])
     if baseline:
         baseline.check_comparable(scorer.judges, scorer.tasks)
-    folder.begin({row: _digest(scorer.tasks[row.name], row.seed) for row in scorer.languages})
+    folder.begin({row: digest(scorer.tasks[row.name], row.seed) for row in scorer.languages})
     outcome = _as_they_are(rows) if job.ground_truth else speak_rows(setup, rows, folder.audio, job.delivery)
     scores = scorer.score_all(outcome)
     summary, changes = summarize(scores), baseline.changes(scores) if baseline else {}
@@ -75,7 +74,7 @@ def _require_extra() -> None:
 
 
 def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:
-    remote = setup.options.get("talker_url") and _digest(setup.options["talker_url"], setup.options.get("talker_model"))
+    remote = setup.options.get("talker_url") and digest(setup.options["talker_url"], setup.options.get("talker_model"))
     return {
         "bundle": setup.contents.bundle.content_digest(),
         "backend": str(setup.chosen),
@@ -84,10 +83,6 @@ def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:
         "ground_truth": job.ground_truth,
         **asdict(job.delivery),
     }
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _as_they_are(rows: Sequence[Row | BadRow]) -> ListOutcome:
@@ -99,10 +94,7 @@ def _as_they_are(rows: Sequence[Row | BadRow]) -> ListOutcome:
 
 
 def _task(row: Row, language: str) -> str:
-    """A recording counts by its content, so that a list may be moved."""
-    is_file = os.path.isfile(row.voice) and os.access(row.voice, os.R_OK)  # noqa: PTH113 (Path raises on long names)
-    voice = sha256_of(Path(row.voice)) if is_file else row.voice
-    return _digest(row.text, voice, row.voice_text, row.instruct, row.speed, language)
+    return digest(row.text, voice_identity(row.voice), row.voice_text, row.instruct, row.speed, language)
 
 
 class _Scorer:
@@ -145,7 +137,7 @@ class _Scorer:
 
     def _score(self, row: Row, wave: Tensor, wanted: np.ndarray) -> Score:
         language = self.languages[row]
-        key = _digest(hashlib.sha256(wave.numpy().tobytes()).hexdigest(), self._whisper.sha256, language)
+        key = digest(hashlib.sha256(wave.numpy().tobytes()).hexdigest(), self._whisper.sha256, language)
         heard = self._folder.transcript(row, key, lambda: self._whisper(wave, language))
         errors, plain = count_errors(row.text, heard, language), count_plain_errors(row.text, heard, language)
         speakers = torch.from_numpy(self._encoders.speaker(wave)), torch.from_numpy(wanted)

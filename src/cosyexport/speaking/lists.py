@@ -9,20 +9,24 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from cosyexport.errors import CosyExportError, CutOffWarning
 from cosyexport.files import disk_errors
 from cosyexport.progress import bar, log
 from cosyexport.runtime.request import CancelledError
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.runtime.text.lists import BadRow, Row, read_list
-from cosyexport.runtime.voices.audio import audio_writer
+from cosyexport.runtime.text.lists.rows import BadRow, Row, read_list
+from cosyexport.runtime.voices.audio import FORMATS, audio_writer
+from cosyexport.runtime.voices.decoding import RECORDING_SUFFIXES
+from cosyexport.speaking.resuming import COMMENT, digest, stored_request, voice_identity, writing_into
 from cosyexport.speaking.utterance import Delivery, Setup, Spoken
 from cosyexport.synthesizer import MAX_QUEUE, Synthesizer
 
-ROWS_PER_SLOT = 2  # so that the talker's batch stays full while other rows are in the flow
+ROWS_PER_SEQUENCE = 2  # so that the talker's batch stays full while other rows are in the flow
 
 
 @dataclass
@@ -52,23 +56,32 @@ def audio_file(folder: Path, row: Row) -> Path:
     return folder / f"{row.name}.wav"
 
 
-def row_delivery(row: Row, delivery: Delivery) -> Delivery:
+def _row_settings(row: Row, delivery: Delivery) -> dict[str, Any]:
     """A row's own settings come first. Its seed depends on its name, not on its place or on what is left to do."""
     seed = row.seed
     if seed is None and delivery.seed is not None:
         seed = int.from_bytes(hashlib.sha256(f"{delivery.seed} {row.name}".encode()).digest()[:8])
-    return replace(delivery, seed=seed, instruct=row.instruct or delivery.instruct, speed=row.speed or delivery.speed)
+    return {"seed": seed, "instruct": row.instruct or delivery.instruct, "speed": row.speed or delivery.speed}
 
 
 def speak_rows(setup: Setup, rows: Sequence[Row | BadRow], folder: Path, delivery: Delivery) -> ListOutcome:
-    """Rows whose file exists are skipped; if none is left, the bundle is not even loaded."""
+    """Rows whose file was made from the same request are skipped; if none is left, the bundle is not even loaded."""
     make_folder(folder)
     outcome = ListOutcome()
-    if pending := _pending(rows, folder, outcome):
-        workers = min(ROWS_PER_SLOT * setup.contents.options.limits.max_batch, MAX_QUEUE)
-        with setup.load() as tts, warnings.catch_warnings(action="ignore", category=CutOffWarning):
-            _run(_RowSpeaker(tts, folder, delivery), pending, workers, outcome)
+    with writing_into(folder):
+        if pending := _pending(_requests(setup, rows, folder, delivery, outcome), folder, outcome):
+            workers = min(ROWS_PER_SEQUENCE * setup.contents.options.limits.max_batch, MAX_QUEUE)
+            with setup.load() as tts, warnings.catch_warnings(action="ignore", category=CutOffWarning):
+                _run(_RowSpeaker(tts, folder, delivery), pending, workers, outcome)
     return outcome
+
+
+def check_folder(folder: Path) -> None:
+    if folder.suffix.lower() in (*FORMATS, *RECORDING_SUFFIXES) and not os.path.isdir(folder):  # noqa: PTH112
+        raise CosyExportError(
+            f"-o {folder} names an audio file, but with --list, -o is the folder that gets one WAV file for each row. "
+            "Give a folder, or use --text-file for a single file."
+        )
 
 
 def make_folder(folder: Path) -> None:
@@ -78,33 +91,55 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def _pending(rows: Sequence[Row | BadRow], folder: Path, outcome: ListOutcome) -> list[Row]:
+def _requests(
+    setup: Setup, rows: Sequence[Row | BadRow], folder: Path, delivery: Delivery, outcome: ListOutcome
+) -> dict[Row, str]:
+    """For each row that can be spoken, the hash of all that decides its audio."""
     sources = [source for row in rows if isinstance(row, Row) for source in (row.voice, row.truth) if source]
-    recordings, pending = {os.path.realpath(source) for source in sources if "\0" not in str(source)}, []
+    recordings = {os.path.realpath(source) for source in sources if "\0" not in str(source)}
+    bundle = setup.contents.bundle.content_digest()
+    identity = cache(voice_identity)
+    requests = {}
     for row in rows:
         if isinstance(row, BadRow):
             outcome.fail(row.line, row.message)
         elif os.path.realpath(file := audio_file(folder, row)) in recordings:
             outcome.fail(row.line, f"{file} is one of the list's own recordings. Give another folder to -o.")
-        elif file.is_file() and file.stat().st_size:
-            outcome.skipped.append(row)
         else:
-            pending.append(row)
-    return pending
+            settings = _row_settings(row, delivery)
+            requests[row] = digest(bundle, row.text, identity(row.voice), row.voice_text, asdict(delivery) | settings)
+    return requests
+
+
+def _pending(requests: dict[Row, str], folder: Path, outcome: ListOutcome) -> dict[Row, str]:
+    stored = {row: stored_request(audio_file(folder, row)) for row in requests}
+    outcome.skipped += [row for row, request in requests.items() if stored[row] in (request, "")]
+    if unknown := list(stored.values()).count(""):
+        log.warning(
+            "%d file(s) in %s do not say what they were made from, so they are kept as they are. "
+            "Delete those whose rows have changed.",
+            unknown,
+            folder,
+        )
+    return {row: request for row, request in requests.items() if stored[row] not in (request, "")}
 
 
 class _RowSpeaker:
     def __init__(self, tts: Synthesizer, folder: Path, delivery: Delivery) -> None:
-        self._tts, self._folder, self._delivery = tts, folder, delivery
+        self._tts = tts
+        self._folder = folder
+        self._delivery = delivery
+        self._rate = delivery.sample_rate or tts.sample_rate
         self._streams: dict[int, AudioStream] = {}  # each thread's latest
         self._stopped = threading.Event()
 
-    def __call__(self, row: Row) -> float:
+    def __call__(self, row: Row, request: str) -> float:
         """Write the row's file, and return its length in seconds."""
-        voice, samples = self._tts.voice(row.voice, row.voice_text), 0
+        voice = self._tts.voice(row.voice, row.voice_text)
+        samples = 0
         with (
-            row_delivery(row, self._delivery).chunks(self._tts, row.text, voice) as chunks,
-            audio_writer(audio_file(self._folder, row), self._tts.sample_rate) as write,
+            replace(self._delivery, **_row_settings(row, self._delivery)).chunks(self._tts, row.text, voice) as chunks,
+            audio_writer(audio_file(self._folder, row), self._rate, COMMENT + request) as write,
         ):
             self._streams[threading.get_ident()] = chunks
             self._check_running()
@@ -114,7 +149,7 @@ class _RowSpeaker:
             self._check_running()  # a stream that was closed ends like one that has finished
         if chunks.cut_off:
             log.warning("Line %d: the talker was cut off at its limit, so the speech may end early.", row.line)
-        return samples / self._tts.sample_rate
+        return samples / self._rate
 
     def stop(self) -> None:
         self._stopped.set()
@@ -126,10 +161,12 @@ class _RowSpeaker:
             raise CancelledError("The list was stopped.")
 
 
-def _run(speaker: _RowSpeaker, rows: list[Row], workers: int, outcome: ListOutcome) -> None:
-    pool, start, seconds = ThreadPoolExecutor(workers, "cosyexport-row"), time.perf_counter(), 0.0
+def _run(speaker: _RowSpeaker, rows: dict[Row, str], workers: int, outcome: ListOutcome) -> None:
+    pool = ThreadPoolExecutor(workers, "cosyexport-row")
+    start = time.perf_counter()
+    seconds = 0.0
     try:
-        futures = {pool.submit(speaker, row): row for row in rows}
+        futures = {pool.submit(speaker, row, request): row for row, request in rows.items()}
         for future in bar(as_completed(futures), "Speaking", total=len(rows), unit="row"):
             try:
                 seconds += future.result()

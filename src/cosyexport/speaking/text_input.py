@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
-import io
-import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from cosyexport.errors import CosyExportError
+from cosyexport.files import decode_stream, decode_text
+from cosyexport.runtime.text.normalize import visible
 from cosyexport.runtime.text.pieces import MAX_TEXT_CHARACTERS
 
 READ_BYTES = 4096
@@ -24,31 +24,20 @@ def read_text_file(path: Path) -> str:
         raise CosyExportError(f"{path}: cannot read the text ({error.strerror}). Check the path.") from error
 
 
+def read_transcript(path: Path) -> str:
+    """One line: how a file is wrapped, and what it holds that cannot be seen, is not in the recording."""
+    return " ".join(visible(read_text_file(path)).split())
+
+
 def whole_text(source: IO[bytes], name: str) -> str:
     data = source.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise CosyExportError(f"{name} is over the limit of {MAX_TEXT_CHARACTERS} characters. Send it in parts.")
-    try:
-        return _decoder(json.detect_encoding(data)).decode(data, final=True).strip()  # UTF-8, -16 or -32
-    except UnicodeDecodeError as error:
-        raise _not_utf8(name) from error
+    return decode_text(data, name).strip()
 
 
 def arriving_text(source: IO[bytes], name: str) -> Iterator[str]:
     """Pieces as soon as they come, whole lines or not."""
     # Unbuffered: a buffered read waits for more, and its lock aborts Python if a thread still holds it at exit.
-    raw, decoder = getattr(source, "raw", source), _decoder("utf-8-sig")
-    try:
-        while data := raw.read(READ_BYTES):
-            yield decoder.decode(data)
-        yield decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        raise _not_utf8(name) from error
-
-
-def _decoder(encoding: str) -> io.IncrementalNewlineDecoder:
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-
-
-def _not_utf8(name: str) -> CosyExportError:
-    return CosyExportError(f"{name} is not UTF-8 text. Convert it, for example with `iconv -f GBK -t UTF-8`.")
+    raw = getattr(source, "raw", source)
+    return decode_stream(iter(partial(raw.read, READ_BYTES), b""), name)

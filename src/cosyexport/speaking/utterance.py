@@ -1,36 +1,26 @@
-"""One utterance, from its text or its source recording to a file or a pipe. What is cheap to check is checked first."""
+"""What `speak`, `eval` and the servers share: a bundle that is not loaded yet, and how an utterance is to be spoken."""
 
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import Any
 
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.loading import find_bundle
 from cosyexport.engines.backends import Backend, available_backends
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors
-from cosyexport.progress import bar, log
 from cosyexport.runtime.acoustic.sample_rate import checked_rate
 from cosyexport.runtime.acoustic.windows import Chunking, Planner
 from cosyexport.runtime.request import SPEEDS, Sampling, number_within
 from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.text.prompts import Prompter
-from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.synthesizer import Synthesizer, Text
-
-Output = Path | IO[bytes]  # a file, or a pipe for raw PCM
-Write = Callable[[np.ndarray], None]
 
 
 @dataclass(frozen=True)
@@ -106,7 +96,7 @@ class Setup:
         return voice
 
     def check_text(self, text: str, voice: Voice, instruct: str | None) -> None:
-        Prompter(self.frontend, self.contents.dims.talker.text_vocab)(text, voice, instruct, normalize=False)
+        Prompter(self.frontend, self.contents.dims.talker.text_vocab).check(text, voice, instruct)
 
     def load(self) -> Synthesizer:
         self.__dict__.pop("frontend", None)  # frees its encoders: the Synthesizer has its own
@@ -137,43 +127,3 @@ def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, str | P
         for other, path in {**inputs, **outputs}.items():
             if output and path and other != option and is_same_file(output, path):
                 raise CosyExportError(f"{option} {output} would overwrite the file of {other}. Choose another name.")
-
-
-def speak(setup: Setup, text: str | Iterable[str], voice: Voice, delivery: Delivery, output: Output) -> Spoken:
-    if isinstance(text, str):
-        setup.check_text(text, voice, delivery.instruct)
-    with _writer(output, setup) as write, setup.load() as tts:
-        start = time.perf_counter()
-        with closing(delivery.chunks(tts, text, voice)) as chunks:
-            return _drain(chunks, write, tts, start)
-
-
-def convert(setup: Setup, source: Path, voice: Voice, speed: float, output: Output) -> Spoken:
-    recording = read_audio(source, max_seconds=None)
-    with _writer(output, setup) as write, setup.load() as tts:
-        start = time.perf_counter()
-        return _drain(iter([tts.convert(recording, voice, speed=speed)]), write, tts, start)
-
-
-def _writer(output: Output, setup: Setup) -> AbstractContextManager[Write]:
-    if isinstance(output, Path):
-        return audio_writer(output, setup.contents.dims.mel.sample_rate)
-
-    def send(chunk: np.ndarray) -> None:
-        with disk_errors(Path("standard output")):
-            output.write(pcm16(chunk))
-            output.flush()
-
-    return nullcontext(send)
-
-
-def _drain(chunks: Iterator[np.ndarray], write: Write, tts: Synthesizer, start: float) -> Spoken:
-    samples, rate = 0, tts.sample_rate
-    with bar(None, "Speaking", bar_format="{desc}: {n:.1f} s of audio [{elapsed}]") as progress:
-        for chunk in chunks:
-            write(chunk)
-            samples += len(chunk)
-            progress.update(len(chunk) / rate)
-    if tts.backend == "tensorrt":
-        log.info("A first request also starts the engines and records CUDA graphs. `cosyexport bench` times warm ones.")
-    return Spoken(samples / rate, time.perf_counter() - start)

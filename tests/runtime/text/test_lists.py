@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cosyexport.errors import CosyExportError
 from cosyexport.runtime.text.file_names import FileNames
-from cosyexport.runtime.text.lists import BadRow, Row, read_list
+from cosyexport.runtime.text.lists.rows import BadRow, Row, read_list
 
 META = 'a|It rained.|wavs/p.wav|你好，"world".\nb|It rained.|wavs/p.wav|Be calm.<|endofprompt|>Bye.\n'
 RECORDS = [
@@ -78,6 +78,51 @@ def test_a_header_names_the_columns(read):
     rows = read("Text|Voice|ID|Seed\nHi.|anna|a|7\nA|B|anna|b|7")
     assert rows[0] == Row(2, "a", "Hi.", "anna", seed=7)
     assert "found 5 field" in rows[1].message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id|text|speaker|language\nu1|Hello, there.|demo|en",
+        "ID|Speaker|Text|Gender|Sample Rate\nu1|demo|Hello, there.|f|24000",
+        "file_name|text\nu1.wav|Hello, there.",
+        "file_name|transcription|duration\nu1|Hello, there.|1.5",
+        "My list\n\nid|text|mood\nu1|Hello, there.|glad",
+        "| id | text |\n|---|---|\n| u1 | Hello, there. |",
+        "u1\tHello, there.",
+        "u1\t\tdemo\tHello, there.",
+        "text\tid\tnotes\nHello, there.\tu1\t",
+        "sep=;\nid;text\nu1;Hello, there.\n;",
+        'id,text,lang\nu1,"Hello, there.",en',
+        '[\n{"id": "u1", "text": "Hello, there."},\n]',
+    ],
+    ids=range(12),
+)
+def test_tables_from_other_tools_are_read(read, text):
+    assert [replace(row, line=0) for row in read(text, default_voice="demo")] == [Row(0, "u1", "Hello, there.", "demo")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("audio|caption\nu1|Hello.", r"line 1, `audio\|caption`, is a header with no column of texts"),
+        ("id|text|text\nu1|Hello.|Bye.", "two columns `text`"),
+        ("u1;Hello.\nu2;Bye.", "separated by semicolons"),
+        ("u1,Hello.", "separated by commas"),
+        ('[\n  {\n    "text": "Hello.",\n  }\n]', "line 4 is not valid JSON .a comma comes before a closing"),
+        ('[\n  {\n    "text": "Hello."\n  },\n  {\n    "text": ', "line 6 is not valid JSON"),
+        ('["Hello.", "Bye."]', "its rows are not objects"),
+    ],
+    ids=range(7),
+)
+def test_a_list_in_no_known_form_is_refused_with_its_true_cause(read, text, cause):
+    with pytest.raises(CosyExportError, match=cause):
+        read(text)
+
+
+def test_a_language_in_the_place_of_the_text_is_never_spoken(read):
+    (row,) = read("u1|Hello there.|demo|en")
+    assert "`en` is a language" in row.message
 
 
 def test_options_and_missing_ids(read):

@@ -71,13 +71,17 @@ def language_at(text: str, at: int, can_identify: Callable[[], bool], final: boo
     `UndecidedError`.
     """
     language = "zh" if _HAN.search(text, max(at - 1, 0), at) else None
+    is_latin = False
     for sample in _samples(text, at, final):
         script = script_of(sample)
         if script in ("japanese", "other") or not can_identify():
             return None
-        if script == "chinese" or language == "zh":  # English further off does not undo Chinese nearby
+        if script == "chinese" and is_latin and _SENTENCE_BREAK.search(sample[:-2]):
+            break  # another sentence in Chinese says nothing of this one
+        if script == "chinese" or language == "zh":
             language, is_sure = _chinese(sample)
         else:
+            is_latin = script is not None
             language, is_sure = _english(sample if script else "")
         if is_sure:
             break

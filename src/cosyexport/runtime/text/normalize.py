@@ -34,7 +34,7 @@ class Aligned(NamedTuple):
 
 def written_text(text: str) -> str:
     """What a reader sees: no markup, and nothing invisible."""
-    return plain_text(_visible(text))
+    return plain_text(visible(text))
 
 
 def normalize_sentences(text: str) -> Iterator[str]:
@@ -98,7 +98,7 @@ class _Arriving:
             return ""
         unfinished = _UNFINISHED.search(self._unread)
         cut = unfinished.start() if unfinished else len(self._unread)
-        self._written += self._markdown.feed(_visible(self._unread[:cut]), final=False)
+        self._written += self._markdown.feed(visible(self._unread[:cut]), final=False)
         self._unread = self._unread[cut:]
         known = self._written + " " * self._markdown.after_word
         settled = known[: settled_length(known, self._done)]
@@ -106,7 +106,7 @@ class _Arriving:
         return self._speak(len(settled), final=False) if len(settled) > self._done else ""
 
     def finish(self) -> str:
-        self._written += self._markdown.feed(_visible(self._unread), final=True)
+        self._written += self._markdown.feed(visible(self._unread), final=True)
         self._unread = ""
         self._markdown = ArrivingMarkdown()
         if self._written.endswith(BLOCK_BREAK) or not self._written:
@@ -124,7 +124,8 @@ class _Arriving:
         return re.sub(r"\s+", " ", "".join(part.spoken for part in parts))
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
+    """Without control and format characters or a terminal's colours, and with one kind of space and line end."""
     text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n")
     return text.translate({ord(character): _visible_form(character) for character in set(text)})
 

@@ -6,13 +6,13 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer, check_unicode
 from cosyexport.models.vocabulary import END_OF_PROMPT
 from cosyexport.runtime.text.language import script_of
-from cosyexport.runtime.text.normalize import normalize_sentences
+from cosyexport.runtime.text.normalize import Aligned, aligned_sentences, normalize_sentences
 from cosyexport.runtime.text.sentences import (
     CLOSERS,
     has_speech,
@@ -20,6 +20,7 @@ from cosyexport.runtime.text.sentences import (
     sentence_ends,
     split_sentences,
 )
+from cosyexport.runtime.text.tags import TagChecker
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_PREFIX_TOKENS = 500
@@ -45,7 +46,7 @@ def text_pieces(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> Iter
     Bad text is refused at once. Later pieces are made when they are asked for, so the first does not wait for them.
     """
     check_length(len(check_unicode(text)))
-    prefix, body = split_prefix(text)
+    prefix, body = _split_prefix(text)
     _check_prefix(prefix, body, tokenizer)
     check_spoken(body, body)
     sentences = normalize_sentences(body) if normalize else split_sentences(body)
@@ -58,7 +59,41 @@ def text_pieces(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> Iter
     return (prefix + part for part in chain([first], parts))
 
 
-def split_prefix(text: str) -> tuple[str, str]:
+def checked_pieces(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> list[str]:
+    """All of `text_pieces`, with the warnings that speaking them would give."""
+    pieces = list(text_pieces(text, tokenizer, normalize=normalize))
+    TagChecker(tokenizer.tags).check(text)
+    return pieces
+
+
+def written_pieces(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> list[str]:
+    """For each of `text_pieces`, the written text that it speaks: with its digits, and without markup or prefix."""
+    prefix, body = _split_prefix(text)
+    pieces = [piece.removeprefix(prefix) for piece in text_pieces(text, tokenizer, normalize=normalize)]
+    if not normalize:
+        return pieces
+    parts = [part for sentence in aligned_sentences(body) for part in sentence]
+    written = "".join(part.written for part in parts)
+    spoken = "".join("".join(part.spoken for part in parts).split())
+    sources = list(_sources(parts))
+    starts = []
+    position = 0
+    for letters in ("".join(piece.split()) for piece in pieces):
+        position = spoken.index(letters, position)  # pieces with nothing to say were dropped
+        starts.append(sources[position])
+        position += len(letters)
+    return [written[start:end].strip() for start, end in pairwise([0, *starts[1:], len(written)])]
+
+
+def _sources(parts: Iterable[Aligned]) -> Iterator[int]:
+    """For each spoken character that is not white space, where in the written text it comes from."""
+    start = 0
+    for written, spoken in parts:
+        yield from (start + (at if written == spoken else 0) for at, each in enumerate(spoken) if not each.isspace())
+        start += len(written)
+
+
+def _split_prefix(text: str) -> tuple[str, str]:
     head, mark, body = text.partition(END_OF_PROMPT)
     return (head + mark, body) if mark else ("", text)
 
@@ -87,15 +122,21 @@ def _check_prefix(prefix: str, body: str, tokenizer: TextTokenizer) -> None:
 
 def _pack(sentences: Iterable[str], measure: Callable[[str], int]) -> Iterator[str]:
     """A text that is one piece stays as it is; several pieces lose the spaces around them."""
-    closed, piece, length, several = "", "", 0, False
+    closed = piece = ""
+    length = 0
+    several = False
     for sentence in sentences:
         added = measure(sentence)
         if length > FULL_LENGTH and length + added > TARGET_LENGTH:
-            closed, piece, length = piece, "", 0
-        piece, length = piece + sentence, length + added
+            closed = piece
+            piece = ""
+            length = 0
+        piece += sentence
+        length += added
         if closed and length >= SHORT_LENGTH:  # what follows is no short tail
             yield closed.strip()
-            closed, several = "", True
+            closed = ""
+            several = True
     yield (closed + piece).strip() if several else closed + piece
 
 
@@ -112,7 +153,8 @@ def _within_cap(piece: str, tokenizer: TextTokenizer) -> Iterator[str]:
     while len(starts) - token > MAX_PIECE_TOKENS - SHORT_LENGTH:  # a cut word may take a few more tokens
         cut = max(_best_break(breaks, starts[token + SHORT_LENGTH], starts[token + CUT_TOKENS]), done + 1)
         yield from _within_cap(piece[done:cut].strip(), tokenizer)
-        done, token = cut, bisect_left(starts, cut)
+        done = cut
+        token = bisect_left(starts, cut)
     yield from _within_cap(piece[done:].strip(), tokenizer)
 
 

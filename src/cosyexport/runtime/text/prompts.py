@@ -14,12 +14,14 @@ from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import check_unicode
 from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.flush import FLUSH, Flush
-from cosyexport.runtime.text.pieces import FULL_LENGTH, MAX_PIECE_TOKENS, MAX_PREFIX_TOKENS, prepare_text, text_pieces
+from cosyexport.runtime.text.pieces import FULL_LENGTH, MAX_PIECE_TOKENS, prepare_text
 from cosyexport.runtime.text.sentences import has_speech
 from cosyexport.runtime.text.tags import TagChecker
 from cosyexport.runtime.voices.audio import as_array
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
+
+MAX_INSTRUCTION_CHARACTERS = 4096  # OpenAI's limit; the talker's context may leave room for fewer
 
 
 @dataclass(frozen=True)
@@ -65,23 +67,15 @@ class Prompter:
 
     def __call__(self, text: Any, voice: Voice, instruct: str | None, normalize: bool) -> Prompts:
         prompts = self._prompts(text, voice, instruct, normalize)
-        self._check_tags(instruct, text)
+        checker = TagChecker(self._tokenizer.tags)
+        for written in (instruct, text):
+            if isinstance(written, str):
+                checker.check(written)
         return prompts
 
     def check(self, text: str, voice: Voice, instruct: str | None) -> None:
         """Refuse what a call would, without reading numbers out and without its warnings."""
         self._prompts(text, voice, instruct, normalize=False)
-
-    def pieces(self, text: str, normalize: bool) -> list[str]:
-        pieces = list(text_pieces(text, self._tokenizer, normalize=normalize))
-        self._check_tags(text)
-        return pieces
-
-    def _check_tags(self, *texts: object) -> None:
-        checker = TagChecker(self._tokenizer.tags)
-        for text in texts:
-            if isinstance(text, str):
-                checker.check(text)
 
     def _prompts(self, text: Any, voice: Voice, instruct: str | None, normalize: bool) -> Prompts:
         instruction = self._instruction(instruct)
@@ -99,10 +93,11 @@ class Prompter:
     def _instruction(self, instruct: str | None) -> list[int]:
         if instruct is None or not check_unicode(instruct).strip():
             return []
-        ids = self._tokenizer.encode(self._vocabulary.instruct_prompt(instruct.strip()[: 16 * MAX_PREFIX_TOKENS]))
-        if len(ids) > MAX_PREFIX_TOKENS:
-            raise CosyExportError(f"The instruction is over the limit of {MAX_PREFIX_TOKENS} tokens. Shorten it.")
-        return ids
+        if len(instruct) > MAX_INSTRUCTION_CHARACTERS:
+            raise CosyExportError(
+                f"The instruction is over the limit of {MAX_INSTRUCTION_CHARACTERS} characters. Shorten it."
+            )
+        return self._tokenizer.encode(self._vocabulary.instruct_prompt(instruct.strip()))
 
     def _whole(self, piece: list[int], voice: Voice, instruction: list[int]) -> Prompt:
         own_prefix, body = self._split(piece)

@@ -127,9 +127,11 @@ def _is_end(match: re.Match[str]) -> bool:
 
 def _is_abbreviation(before: str, after: str) -> bool:
     """Whether the period between `before` and `after` belongs to an abbreviation, an initial or an ordinal."""
-    last, following = _LAST_WORDS.search(before), _NEXT_WORD.match(after)
+    last = _LAST_WORDS.search(before)
+    following = _NEXT_WORD.match(after)
     assert last and following  # both match the empty string
-    word, next_word = last["word"].lower(), following[1]
+    word = last["word"].lower()
+    next_word = following[1]
     if word.isdigit():
         numbers_a_line = not before.removesuffix(word).rpartition("\n")[2].strip()
         is_german = _BEFORE_AN_ORDINAL.fullmatch((last["previous"] or "").lower()) or _AFTER_AN_ORDINAL.fullmatch(

@@ -34,6 +34,10 @@ FORMATS = {
     ".pcm": ("RAW", "PCM_16"),
     ".raw": ("RAW", "PCM_16"),
 }
+RATES = {  # the other formats take any
+    ".mp3": (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000),
+    ".opus": (8000, 12000, 16000, 24000, 48000),
+}
 
 
 def read_audio(source: AudioSource, max_seconds: float | None = MAX_PROMPT_SECONDS) -> tuple[torch.Tensor, int]:
@@ -143,10 +147,10 @@ def write_audio(path: str | os.PathLike[str], audio: Any, rate: int) -> None:
 
 
 @contextmanager
-def audio_writer(path: str | os.PathLike[str], rate: int) -> Iterator[Callable[[Any], None]]:
+def audio_writer(path: str | os.PathLike[str], rate: int, comment: str = "") -> Iterator[Callable[[Any], None]]:
     """Yields `write(chunk)`. The suffix picks the format, and the file appears only when it is complete."""
     path = Path(path)
-    container, codec = _format_of(path)
+    container, codec = _format_of(path, rate)
     with saving(path) as draft:
         stream = _Stream(draft.open("w+b"))
 
@@ -158,13 +162,18 @@ def audio_writer(path: str | os.PathLike[str], rate: int) -> Iterator[Callable[[
 
         with closing(stream), soundfile.SoundFile(stream, "w", rate, 1, codec, format=container) as sound:
             yield write
+            if comment:  # last, so that a WAV keeps its plain header of 44 bytes
+                sound.comment = comment
         stream.check(path)
 
 
-def _format_of(path: Path) -> tuple[str, str]:
+def _format_of(path: Path, rate: int) -> tuple[str, str]:
     suffix = path.suffix.lower() or ".wav"
     if suffix not in FORMATS:
         raise CosyExportError(f"{path}: cannot write {suffix} audio. Use one of {', '.join(FORMATS)}.")
+    if rate not in RATES.get(suffix, [rate]):
+        rates = ", ".join(map(str, RATES[suffix]))
+        raise CosyExportError(f"{path}: {suffix} audio cannot have {rate} Hz. Use another format, or one of {rates}.")
     return FORMATS[suffix]
 
 
@@ -181,9 +190,6 @@ class _Stream:
         except OSError as error:
             self._error = self._error or error
             return 0
-
-    def readinto(self, buffer: Any) -> int:
-        return self._attempt(self._file.readinto, buffer)  # type: ignore[attr-defined]
 
     def write(self, data: bytes) -> int:
         self._attempt(self._file.write, data)

@@ -1,0 +1,67 @@
+"""What a list's folder needs so that a run can go on where another stopped.
+
+The hash of what made a row's audio is a comment inside its WAV file, so the two cannot get out of step.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import soundfile
+
+from cosyexport.files import sha256_of
+
+COMMENT = "cosyexport request "
+UNFINISHED_FILES = f".{'[0-9a-f]' * 12}.part"  # as `files.replacing` names them
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def voice_identity(voice: str) -> str:
+    """A recording counts by its content, so that a list may be moved."""
+    is_file = os.path.isfile(voice) and os.access(voice, os.R_OK)  # noqa: PTH113 (Path raises on long names)
+    return sha256_of(Path(voice)) if is_file else voice
+
+
+def stored_request(file: Path) -> str | None:
+    """The hash in a row's file; "" if it has none, and None if there is no readable file."""
+    try:
+        with file.open("rb") as opened, soundfile.SoundFile(opened) as sound:
+            return sound.comment.removeprefix(COMMENT) if sound.comment.startswith(COMMENT) else ""
+    except (OSError, soundfile.LibsndfileError):
+        return None
+
+
+@contextmanager
+def writing_into(folder: Path) -> Iterator[None]:
+    """Several runs may share a folder. The last to end removes the unfinished files of any that were killed."""
+    if sys.platform == "win32":  # there a file that another run has open cannot be removed
+        yield
+        _remove_unfinished(folder)
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+        with suppress(OSError):  # another run has the lock
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove_unfinished(folder)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for file in folder.glob(UNFINISHED_FILES):
+        with suppress(OSError):
+            file.unlink()
