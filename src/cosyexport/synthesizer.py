@@ -42,7 +42,7 @@ class Synthesizer:
     """
 
     def __init__(self, runtime: Runtime, max_queue: int = MAX_QUEUE) -> None:
-        self._finalizer = weakref.finalize(self, runtime.pipeline.close)
+        self._finalizer = weakref.finalize(self, runtime.close)
         self._pipeline = runtime.pipeline
         self._frontend = runtime.frontend
         self._dims = runtime.pipeline.dims
@@ -63,6 +63,7 @@ class Synthesizer:
         revision: str | None = None,
         batch_invariant: bool = False,
         max_queue: int = MAX_QUEUE,
+        talker: str = "auto",
         talker_url: str | None = None,
         talker_model: str | None = None,
         talker_api_key: str | None = None,
@@ -74,6 +75,7 @@ class Synthesizer:
         With `batch_invariant`, a request's audio does not depend on what else is running.
         `cache_gb` bounds the flow's cache: by default a quarter of the GPU's memory, and with 0 there is none.
         With `talker_url`, tokens come from an OpenAI-compatible server that serves the bundle's `talker-hf/`.
+        With `talker="trtllm"`, they come from a `trtllm-serve` that is started, checked and stopped for you.
         """
         whole_number("max_queue", max_queue, 1)
         if cache_gb is not None:
@@ -84,6 +86,7 @@ class Synthesizer:
             device,
             revision=revision,
             batch_invariant=batch_invariant,
+            talker=talker,
             talker_url=talker_url,
             talker_model=talker_model,
             talker_api_key=talker_api_key,

@@ -1,21 +1,16 @@
 """The fused kernels against the reference: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-# ruff: noqa: E402
-import os
 from dataclasses import replace
 
 import pytest
 import torch
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-if DEVICE.type == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-pytest.importorskip("triton")
+from talker_kernels import DEVICE, QUICK, THIN, TOLERANCE
 
 from cosyexport.checkpoint.config.dims import SamplingDefaults
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.engines.kernels.talker import sampler
-from cosyexport.engines.kernels.talker.decoder import FusedDecoder, Plan, Tiling
+from cosyexport.engines.kernels.talker.decoder import FusedDecoder, KernelConfig
+from cosyexport.engines.kernels.talker.thin_step import Tiling
 from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.models import as_graphs
 from cosyexport.models.peaks import Peaks
@@ -26,12 +21,7 @@ from cosyexport.profiles.rungs import FP16_MAX
 from cosyexport.profiles.spec import Limits
 from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops, sample
 
-TOLERANCE = 2e-3  # relative L2 of each row; one rounding to fp16 is about 3e-4
-# The interpreter takes its time for each program, so it gets few, wide ones.
-WIDE = Tiling(256, 4)
-QUICK = (
-    Plan(WIDE, WIDE, WIDE, WIDE, WIDE, attention_warps=2, attention_positions=16) if DEVICE.type == "cpu" else Plan()
-)
+pytestmark = pytest.mark.slow
 
 
 def load(folder):
@@ -62,25 +52,25 @@ def odd(tiny_folder):
     return reference
 
 
-def case(reference, past, context):
+def case(reference, past, context, new=1):
     dims, generator = reference.dims.talker, torch.Generator().manual_seed(0)
     slabs = torch.randn(2 * dims.layers, len(past), dims.kv_heads, context, dims.head_dim, generator=generator).half()
     return {
-        "embeddings": torch.randn(len(past), 1, dims.width, generator=generator),
+        "embeddings": torch.randn(len(past), new, dims.width, generator=generator),
         "past": torch.tensor(past, dtype=torch.int32),
-        "last": torch.zeros(len(past), dtype=torch.int32),
+        "last": torch.full((len(past),), new // 2, dtype=torch.int32),
         **cache_inputs(slabs.float()),
     }
 
 
-def prepare(reference, inputs, plan=QUICK):
+def prepare(reference, inputs, config=QUICK):
     """The decoder, the reference's outputs, and its peaks."""
     peaks = Peaks()
     with peaks.measuring(reference.talker, "talker"):
         expected = as_graphs.talker(reference, *inputs.values())
     spec = runtime_graphs(reference.dims, Limits(max_batch=32))["talker"]
     weights = pack_talker(reference.talker, peaks.within("talker"))
-    return FusedDecoder(spec, reference.dims.talker, weights, DEVICE, plan), expected, peaks
+    return FusedDecoder(spec, reference.dims.talker, weights, DEVICE, config), expected, peaks
 
 
 def assert_close(outputs, expected):
@@ -90,25 +80,25 @@ def assert_close(outputs, expected):
 
 
 @pytest.mark.parametrize("folder", ["tiny_folder", "hot_folder"])
-def test_stand_ins_match_the_reference(folder, request):
+@pytest.mark.parametrize(("past", "new"), [([0, 33, 64], 1), ([33], 21)], ids=["decode", "prefill"])
+def test_stand_ins_match_the_reference(folder, past, new, request):
     reference = load(request.getfixturevalue(folder))
-    inputs = case(reference, [0, 33, 64], context=64)
+    inputs = case(reference, past, context=64, new=new)
     decoder, expected, peaks = prepare(reference, inputs)
     assert (peaks["talker.blocks.1.down:in"] > FP16_MAX) == (folder == "hot_folder")
     assert_close(decoder(inputs), expected)
 
 
-def test_the_default_plan_takes_odd_sizes_and_the_longest_context(odd):
+def test_the_default_config_takes_odd_sizes_and_the_longest_context(odd):
     inputs = case(odd, [4700], context=8192)
-    decoder, expected, _ = prepare(odd, inputs, Plan())
+    decoder, expected, _ = prepare(odd, inputs, KernelConfig())
     assert_close(decoder(inputs), expected)
 
 
 def test_more_rows_than_one_tile(odd):
     inputs = case(odd, list(range(19)), context=65)
-    decoder, expected, _ = prepare(
-        odd, inputs, QUICK._replace(qkv=Tiling(72, 4, 16), gate_up=Tiling(104, 4), o=Tiling(80, 2, row_programs=2))
-    )
+    thin = THIN._replace(qkv=Tiling(72, 4, 16), gate_up=Tiling(104, 4), o=Tiling(80, 2, row_programs=2))
+    decoder, expected, _ = prepare(odd, inputs, QUICK._replace(thin=thin, most_thin_rows=19))
     assert_close(decoder(inputs), expected)
 
 
@@ -133,11 +123,11 @@ def test_tiles_shrink_for_a_wider_talker():
     assert Tiling(8, 8).fitted(10**6) == Tiling(8, 16)
 
 
-def test_prefill_is_refused(odd):
-    inputs = case(odd, [3], context=64)
-    decoder, _, _ = prepare(odd, inputs)
-    with pytest.raises(ValueError, match="one new position"):
-        decoder(inputs | {"embeddings": inputs["embeddings"].repeat(1, 2, 1)})
+@pytest.mark.parametrize(("past", "new"), [([70], 67), ([0, 33, 80] * 3, 1)], ids=["prefill", "wide batch"])
+def test_the_default_tiles_take_odd_sizes(odd, past, new):
+    inputs = case(odd, past, context=80, new=new)
+    decoder, expected, _ = prepare(odd, inputs, KernelConfig())
+    assert_close(decoder(inputs), expected)
 
 
 @pytest.mark.parametrize("rule", [SamplingDefaults(0.8, 25, 10, 0.1), SamplingDefaults(1.0, 3, 4, 0.5)])
@@ -160,8 +150,9 @@ def test_the_sampler_picks_the_same_tokens(tiny_folder, rule):
     assert actual.tolist() == expected.tolist()
 
 
-def test_a_head_with_a_bias(tiny2_folder):
+@pytest.mark.parametrize(("past", "new"), [([5, 40, 0], 1), ([5], 7)], ids=["decode", "prefill"])
+def test_a_head_with_a_bias(tiny2_folder, past, new):
     reference = load(tiny2_folder)
-    inputs = case(reference, [5, 40, 0], 64)
+    inputs = case(reference, past, 64, new)
     decoder, expected, _ = prepare(reference, inputs)
     assert_close(decoder(inputs), expected)

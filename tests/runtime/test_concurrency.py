@@ -51,7 +51,7 @@ class Spy:
 
 def spy_on(tts, monkeypatch, graph, **options):
     owner, name = {
-        "talker": (tts._pipeline.talker_worker.engine, "runner"),
+        "talker": (tts._pipeline.talker_worker.model, "runner"),
         "flow": (tts._pipeline.acoustic.solver, "_plain"),
         "vocoder": (tts._pipeline.acoustic.vocoder, "_decoder"),
     }[graph]
@@ -108,7 +108,7 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
         worker.call(lambda: eventually(lambda: len(worker.jobs + worker._arrivals) == len(calls)))
         for expected, future in zip(alone, together(calls), strict=True):
             assert np.array_equal(future.result(), expected)
-        assert len(worker._lanes) == 16
+        assert len(worker._batches) == 16
 
 
 def test_first_chunks_go_first(tts, golden):

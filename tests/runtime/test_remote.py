@@ -1,3 +1,4 @@
+import copy
 import json
 import socket
 import threading
@@ -14,8 +15,15 @@ from talker_server import START_SECONDS, serving
 from tokenizers import Tokenizer
 
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
+from cosyexport.models.talker import Talker
 from cosyexport.models.tokenizer import TextTokenizer
+from cosyexport.profiles.rungs import BF16
+from cosyexport.runtime.request import Admission, Sampling
 from cosyexport.runtime.talker.remote import RemoteTalker
+from cosyexport.runtime.talker.speech_tokens import ServedTalker
+from cosyexport.runtime.text.prompts import Prompt
+from cosyexport.validators.checks import Subject
+from cosyexport.validators.compare.decoded_run import check_decoded_run
 
 
 def speak(talker, text=(40, 41), prompt=(5,), **options):
@@ -45,6 +53,7 @@ def served(tiny_folder, tokenizer, tmp_path_factory):
         yield url
 
 
+@pytest.mark.slow
 def test_a_real_server_gives_the_golden_tokens(served, connect, tokenizer, golden):
     talker, lengths = connect(served, timeout=START_SECONDS), {"min_tokens": 24, "max_tokens": 24}
     words = tokenizer.encode("Hello there, all is well today.").ids
@@ -57,6 +66,7 @@ def test_a_real_server_gives_the_golden_tokens(served, connect, tokenizer, golde
     assert spoken == [golden[name][0].tolist() for name in prompts]
 
 
+@pytest.mark.slow
 def test_a_real_server_samples_by_seed_stops_and_keeps_to_the_minimum(served, connect):
     talker = connect(served + "/v1/", timeout=START_SECONDS)
     free = list(speak(talker, temperature=1.0, seed=1, max_tokens=400))
@@ -67,9 +77,24 @@ def test_a_real_server_samples_by_seed_stops_and_keeps_to_the_minimum(served, co
     assert list(speak(talker, temperature=1.0, seed=2)) != longer[:9]
 
 
+@pytest.mark.slow
 def test_a_real_server_refuses_another_model(served, connect):
     with pytest.raises(CosyExportError, match=r"400.*other"):
         list(speak(connect(served, model="other")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "status"), [(None, "pass"), ("blocks.1.o.weight", "fail")])
+def test_a_decoded_run_is_held_to_the_reference(served, connect, tiny_folder, tokenizer, fault, status):
+    dims, weights, _ = source(tiny_folder)
+    reference = copy.deepcopy(Talker.from_weights(dims.talker, weights))
+    if fault:
+        reference.get_parameter(fault).neg_()
+    remote = connect(served, timeout=START_SECONDS)
+    text = tokenizer.encode("Hello there.").ids
+    assert (
+        check_decoded_run(Subject("talker", "server", "bf16"), BF16, remote, reference, text, [5, 6]).status == status
+    )
 
 
 def event(text="", reason=None):
@@ -203,6 +228,27 @@ def test_a_server_that_sends_no_token_times_out(server, connect, script):
 def test_an_unspelled_stop_in_the_last_place_is_no_cut(server, connect):
     server.scripts = [[event("<|s_1|>" * 8, "length")]]
     assert list(speak(connect(server.url))) == [1] * 8
+
+
+def test_it_keeps_within_the_servers_context(server, connect):
+    server.models["data"][0]["max_model_len"] = 12
+    server.scripts = [[event("<|s_1|>", "stop")], [event("<|s_2|>", "length")], [event("<|s_3|>" * 5, "length")]]
+    talker = connect(server.url)
+    assert len(list(speak(talker, min_tokens=2))) == 7
+    assert [len(request["prompt"]) + request["max_tokens"] for request in server.requests] == [12, 7, 12]
+    with pytest.raises(CosyExportError, match=r"room for 7 tokens.*longer context"):
+        list(speak(talker, min_tokens=8))
+
+
+def test_speech_that_fills_the_servers_context_is_reported_as_cut_off(server, connect):
+    server.models["data"][0]["max_model_len"] = 12
+    server.scripts = [[event("<|s_1|>" * 7, "length")]]
+    with Admission(1).enter() as request:
+        runs = ServedTalker(connect(server.url)).talk(
+            Prompt([], [], [5], [40, 41]), Sampling(0, 1, None, None), 0, request
+        )
+        assert [read(100) for read in runs] == [[1] * 7]
+    assert request.cut_off == [7]
 
 
 def test_the_model_must_be_named_among_several(server, connect):

@@ -145,7 +145,7 @@ def test_being_cut_off_is_reported(tts, voice):
 
 
 def test_stopping_at_once_is_an_error(tts, voice, monkeypatch):
-    engine = tts._pipeline.talker_worker.engine
+    engine = tts._pipeline.talker_worker.model
     monkeypatch.setattr(engine, "sampler", lambda logits, *_: torch.full((len(logits),), engine.dims.eos))
     for call in (tts.tokens, tts.speak, lambda *a, **k: list(tts.stream(*a, **k))):
         with pytest.raises(CosyExportError, match="stopped at once"):
@@ -154,7 +154,7 @@ def test_stopping_at_once_is_an_error(tts, voice, monkeypatch):
 
 def test_long_silences_are_shortened(tts, voice, monkeypatch):
     script = iter([7, 1, 2, 1, 2, 28, 1, 1, 55, 9, 1, 6562])
-    engine = tts._pipeline.talker_worker.engine
+    engine = tts._pipeline.talker_worker.model
     monkeypatch.setattr(engine, "sampler", lambda logits, *_: torch.full((len(logits),), next(script)))
     assert tts.tokens(TEXT, voice, min_tokens=0).tolist() == [7, 1, 2, 1, 2, 28, 9, 1]
 

@@ -22,7 +22,7 @@ from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.rungs import FP16, FP16_CENTRED, FP16_GUARDED, FP16_UPCAST, FP32, FP32_SPLIT
 from cosyexport.profiles.spec import Limits
-from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
 from cosyexport.validators.cases.make import run_utterances
 from cosyexport.validators.cases.store import Cases, write_cases

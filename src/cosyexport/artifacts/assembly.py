@@ -12,7 +12,7 @@ from cosyexport.engines.runner import Runner
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.runtime.pipeline import Pipeline
-from cosyexport.runtime.talker.decode_batch import Embeddings, TalkerEngine
+from cosyexport.runtime.talker.model import Embeddings, TalkerModel
 from cosyexport.runtime.talker.remote import RemoteTalker
 from cosyexport.runtime.talker.sampling import Sampler, sample
 
@@ -24,7 +24,7 @@ def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], bat
         for name, spec in specs.items()
     }
     tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
-    talker = TalkerEngine(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))
+    talker = TalkerModel(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))
     return Pipeline(reference.dims, runners, talker, batch_invariant)
 
 
@@ -40,5 +40,5 @@ def bundle_pipeline(
     if remote is not None:
         return Pipeline(contents.dims, runners, remote, batch_invariant, cache_gb)
     embeddings = contents.embeddings(runners["talker"].device)
-    talker = TalkerEngine(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
+    talker = TalkerModel(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
     return Pipeline(contents.dims, runners, talker, batch_invariant, cache_gb)

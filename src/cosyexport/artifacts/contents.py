@@ -27,7 +27,7 @@ from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec, Limits
 from cosyexport.progress import log
-from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.validators.cases.store import Cases
 
 PARTS = "runtime", "estimator", "talker-hf", "talker-trtllm", "talker-vllm"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from cosyexport.artifacts.contents import Contents
 from cosyexport.engines.runner import Runner
@@ -38,32 +37,13 @@ class Kernels:
 SHARED_SOURCES = ("engines/kernels/*.py",)
 
 
-class FusedTalker:
-    """Decodes with the fused kernels, and prefills with the engine. They share one fp16 cache."""
-
-    def __init__(self, decode: Runner, prefill: Runner) -> None:
-        self._decode = decode
-        self._prefill = prefill
-        self.spec = prefill.spec
-        self.rung = decode.rung
-        self.device = prefill.device
-        self.capturable = prefill.capturable
-
-    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return (self._decode if inputs["embeddings"].shape[1] == 1 else self._prefill)(inputs)
-
-
 def _open_talker(contents: Contents, device: torch.device, open_engine: OpenEngine) -> Fused:
     from cosyexport.engines.kernels.talker.decoder import FusedDecoder
     from cosyexport.engines.kernels.talker.sampler import sample
 
     weights = pack_talker(contents.reference().talker, contents.cases.peaks.within("talker"))
     decoder = FusedDecoder(contents.specs["talker"], contents.dims.talker, weights, device)
-    return Fused({"talker": FusedTalker(decoder, open_engine("talker"))}, sample)
-
-
-def _decodes(trial: Trial) -> bool:
-    return trial.sizes["new"] == 1
+    return Fused({"talker": decoder}, sample)
 
 
 def _open_vocoder(contents: Contents, device: torch.device, open_engine: OpenEngine) -> Fused:
@@ -77,7 +57,6 @@ TALKER_KERNELS = Kernels(
     "talker-fused",
     (*SHARED_SOURCES, "engines/kernels/talker/*.py", "exporters/kernel_weights/talker.py", "exporters/onnx/layers.py"),
     _open_talker,
-    covers=_decodes,
 )
 VOCODER_KERNELS = Kernels(
     "vocoder-fused",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds.graph import Engines, Graph
 from cosyexport.artifacts.kinds.kernels import FusedKernels
 from cosyexport.artifacts.settle import Artifact
+from cosyexport.artifacts.trtllm_talker import trtllm_talker
 from cosyexport.artifacts.verdict import Verdict
 from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.checkpoint.hub.ids import is_hub_id
@@ -28,6 +30,8 @@ from cosyexport.runtime.talker.remote import RemoteTalker
 from cosyexport.runtime.talker.sampling import Sampler, sample
 from cosyexport.runtime.voices.frontend import Frontend
 
+TALKERS = "auto", "trtllm"
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -38,6 +42,11 @@ class Runtime:
     backend: str
     device: str
     precisions: dict[str, str]  # the rung that each graph runs on
+    servers: ExitStack = field(default_factory=ExitStack)  # that were started for it
+
+    def close(self) -> None:
+        with self.servers:
+            self.pipeline.close()
 
 
 @memory_errors()
@@ -48,6 +57,7 @@ def load_runtime(
     *,
     revision: str | None = None,
     batch_invariant: bool = False,
+    talker: str = "auto",
     talker_url: str | None = None,
     talker_model: str | None = None,
     talker_api_key: str | None = None,
@@ -55,22 +65,35 @@ def load_runtime(
     cache_gb: float | None = None,
 ) -> Runtime:
     """The arguments are those of `Synthesizer.load`."""
+    _check_talker(talker, talker_url)
     chosen = available_backends(backend, device)[0]
     contents = find_bundle(bundle, revision, [chosen.key])
     contents.require_runtime()
     contents.bundle.check_sizes()
     contents.bundle.check(["frontend", "graphs", "cases", f"engines/{chosen.key}"])  # the rest when it is read
-    verdicts = _verified(contents, chosen, fused=backend == "auto", local_talker=talker_url is None)
+    verdicts = _verified(
+        contents, chosen, fused=backend == "auto", local_talker=talker == "auto" and talker_url is None
+    )
     frontend = Frontend(contents.bundle.path("frontend"), contents.dims, chosen.device.index)
-    remote = None
-    if talker_url is not None:
-        options = {"model": talker_model, "api_key": talker_api_key}
-        remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
-    runners, sampler = _open(verdicts)
     precisions = {artifact.name: verdict.rung for artifact, verdict in verdicts.items()}
-    pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
-    log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
-    return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions)
+    with ExitStack() as stack:
+        remote = None
+        if talker == "trtllm":
+            remote = stack.enter_context(trtllm_talker(contents, frontend, chosen.device, talker_timeout))
+        elif talker_url is not None:
+            options = {"model": talker_model, "api_key": talker_api_key}
+            remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
+        runners, sampler = _open(verdicts)
+        pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
+        log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
+        return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions, stack.pop_all())
+
+
+def _check_talker(talker: str, talker_url: str | None) -> None:
+    if talker not in TALKERS:
+        raise CosyExportError(f"talker is {talker!r:.50}. Give one of: {', '.join(TALKERS)}.")
+    if talker == "trtllm" and talker_url is not None:
+        raise CosyExportError("The talker `trtllm` starts a server of its own. Leave out that or the talker's URL.")
 
 
 def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: bool) -> dict[Artifact, Verdict]:

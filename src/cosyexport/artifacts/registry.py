@@ -22,7 +22,7 @@ from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import bar
-from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.validators.cases import samples
 from cosyexport.validators.cases.samples import SampleMaker
 from cosyexport.validators.cases.store import Cases, Sample

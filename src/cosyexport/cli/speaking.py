@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 API_KEY_VARIABLE = "COSYEXPORT_TALKER_API_KEY"
 SOURCES = "text", "text_file", "source", "list_file"
 CHUNKING = "left_context", "first_chunk", "max_chunk", "early_first_chunk"
-TALKING = "seed", "instruct", "temperature", "min_tokens", "max_tokens", "no_normalize", "talker_url", "stream"
+TALKING = (
+    "seed",
+    "instruct",
+    "temperature",
+    "min_tokens",
+    "max_tokens",
+    "no_normalize",
+    "talker",
+    "talker_url",
+    "stream",
+)
 NEEDS = {**dict.fromkeys(CHUNKING, "stream"), "talker_model": "talker_url"}
 EXCLUDES = {"source": (*TALKING, "subtitles", "dry_run"), "list_file": ("save_voice", "subtitles")}
 
@@ -60,6 +70,12 @@ loading_options = options(
     click.option("--batch-invariant", is_flag=True, help="Keep each row's audio independent of the other rows."),
     backend_options,
     revision_option,
+    click.option(
+        "--talker",
+        type=click.Choice(["auto", "trtllm"]),
+        default="auto",
+        help="With trtllm, start the trtllm-serve on the path and take the speech tokens from it.",
+    ),
     click.option("--talker-url", help=f"Take tokens from this OpenAI-compatible server. Key: ${API_KEY_VARIABLE}."),
     click.option("--talker-model", help="The server's name for talker-hf, if it has several models."),
 )
@@ -68,7 +84,7 @@ loading_options = options(
 def setup_from(bundle: str, given: dict[str, Any]) -> Setup:
     from cosyexport.speaking.utterance import Setup
 
-    others = {name: given[name] for name in ("batch_invariant", "cache_gb", "talker_url", "talker_model")}
+    others = {name: given[name] for name in ("batch_invariant", "cache_gb", "talker", "talker_url", "talker_model")}
     others["talker_api_key"] = os.environ.get(API_KEY_VARIABLE) or None
     return Setup(bundle, given["backend"], given["device"], given["revision"], others)
 

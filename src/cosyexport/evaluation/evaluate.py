@@ -75,6 +75,8 @@ def _require_extra() -> None:
 
 def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:
     remote = setup.options.get("talker_url") and digest(setup.options["talker_url"], setup.options.get("talker_model"))
+    if setup.options.get("talker") == "trtllm":
+        remote = "trtllm"
     return {
         "bundle": setup.contents.bundle.content_digest(),
         "backend": str(setup.chosen),

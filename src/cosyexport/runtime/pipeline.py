@@ -17,9 +17,9 @@ from cosyexport.runtime.acoustic.vocoder import VocoderStream
 from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, Planner, Read, Window
 from cosyexport.runtime.cuda_graphs import joined
 from cosyexport.runtime.request import Request, Sampling
-from cosyexport.runtime.talker.decode_batch import TalkerEngine
+from cosyexport.runtime.talker.model import TalkerModel
 from cosyexport.runtime.talker.remote import RemoteTalker
-from cosyexport.runtime.talker.scheduler import TalkerWorker
+from cosyexport.runtime.talker.scheduler import TalkerScheduler
 from cosyexport.runtime.talker.speech_tokens import LocalTalker, ServedTalker, Talker, TokenReader
 from cosyexport.runtime.text.prompts import Prompt
 from cosyexport.runtime.voices.voice import Voice
@@ -36,7 +36,7 @@ class Pipeline:
         self,
         dims: ModelDims,
         runners: Mapping[str, Runner],
-        talker: TalkerEngine | RemoteTalker,
+        talker: TalkerModel | RemoteTalker,
         batch_invariant: bool = False,
         cache_gb: float | None = None,
     ) -> None:
@@ -44,14 +44,14 @@ class Pipeline:
         self._max_frames = runners["flow"].spec.longest("frames")
         self.acoustic = AcousticScheduler(dims, runners, batch_invariant, cache_gb)
         self.acoustic.start()
-        self.talker_worker: TalkerWorker | None = None
+        self.talker_worker: TalkerScheduler | None = None
         self.talker: Talker
-        if isinstance(talker, TalkerEngine):
-            self.talker_worker = TalkerWorker(talker, batch_invariant)
+        if isinstance(talker, TalkerModel):
+            self.talker_worker = TalkerScheduler(talker, batch_invariant, lambda: len(self.acoustic.jobs))
             self.talker_worker.start()
             self.talker = LocalTalker(self.talker_worker)
         else:
-            self.talker = ServedTalker(talker, dims.talker)
+            self.talker = ServedTalker(talker)
 
     def warm_up(self) -> None:
         if self.runners["flow"].capturable:

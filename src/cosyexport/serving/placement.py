@@ -13,7 +13,7 @@ from cosyexport.serving.settings import TALKER_KEY_VARIABLE, Settings
 from cosyexport.speaking.utterance import Setup
 
 SETUP = "bundle", "backend", "device", "revision"
-LOADING = "batch_invariant", "cache_gb", "talker_url", "talker_model", "talker_api_key"
+LOADING = "batch_invariant", "cache_gb", "talker", "talker_url", "talker_model", "talker_api_key"
 
 
 def flatten(setup: Setup, settings: Settings) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs in TensorRT-LLM's own environment, where cosyexport is not installed. Keep it to Python 3.10.
 
-    python trtllm_driver.py describe ANSWER.json
-    python trtllm_driver.py logits ANSWER.npy ENGINE_FOLDER PROMPTS.json
+    python driver.py describe ANSWER.json
+    python driver.py logits ANSWER.npy ENGINE_FOLDER PROMPTS.json
 
 Answers go to files because TensorRT-LLM prints to standard output.
 """

@@ -22,7 +22,8 @@ from cosyexport.engines.runner import EngineError, engine_failure
 from cosyexport.errors import CosyExportError
 
 PROGRAM = "trtllm-build"
-PLAN, ENGINE_CONFIG = "rank0.engine", "config.json"
+PLAN = "rank0.engine"
+ENGINE_CONFIG = "config.json"
 DRIVER = Path(__file__).with_name("driver.py")
 STEP_TOKENS = 8192  # trtllm-build's default for the tokens of one step, over all requests
 TIMEOUT_SECONDS = 3600
@@ -89,6 +90,14 @@ class TrtLlm:
             return torch.from_numpy(np.load(work / "answer.npy"))
 
 
+def environment_for(dtype: str) -> dict[str, str]:
+    return os.environ | ({"NVIDIA_TF32_OVERRIDE": "0"} if dtype == "float32" else {})
+
+
+def last_lines(output: bytes) -> str:
+    return "\n".join(output.decode("utf-8", "replace").splitlines()[-QUOTED_LINES:])
+
+
 def _python_of(program: Path) -> Path:
     """The interpreter in a script's first line, or else the one beside it."""
     with program.open("rb") as script:
@@ -113,15 +122,14 @@ def _work_folder() -> Iterator[Path]:
 
 
 def _run(purpose: str, command: Sequence[object], work: Path, dtype: str = "") -> None:
-    environment = os.environ | ({"NVIDIA_TF32_OVERRIDE": "0"} if dtype == "float32" else {})
+    environment = environment_for(dtype)
     streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
         done = subprocess.run(list(map(str, command)), cwd=work, env=environment, timeout=TIMEOUT_SECONDS, **streams)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise EngineError(f"Could not {purpose}: {error}. Check TensorRT-LLM's installation.") from error
     if done.returncode != 0:
-        last_lines = "\n".join(done.stdout.decode("utf-8", "replace").splitlines()[-QUOTED_LINES:])
         raise engine_failure(
             f"Could not {purpose}: {Path(str(command[0])).name} exited with {done.returncode}. It needs "
-            f"TensorRT-LLM 1.2 and a GPU with free memory. Its last lines:\n{last_lines}"
+            f"TensorRT-LLM 1.2 and a GPU with free memory. Its last lines:\n{last_lines(done.stdout)}"
         )

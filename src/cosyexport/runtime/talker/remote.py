@@ -18,13 +18,18 @@ from cosyexport.models.joint_vocab import JointVocab
 from cosyexport.models.tokenizer import TextTokenizer
 from cosyexport.progress import log
 from cosyexport.runtime.talker.openai_client import OpenAIClient
+from cosyexport.runtime.talker.sequence import check_room
 
 # Servers lack the repetition rule. These stand in for it, as in the original's Triton recipe.
 REPETITION_PENALTY = 1.1
 TOP_P = 0.95
 SEEDS = 1 << 31  # what every server accepts
 BANNED = -100  # the lowest logit bias in OpenAI's API
-VLLM, TRTLLM = "vllm", "tensorrt_llm"  # how these servers sign their model cards
+# How these servers sign their model cards.
+VLLM = "vllm"
+TRTLLM = "tensorrt_llm"
+
+LONGER_CONTEXT = "start the talker's server with a longer context"
 
 TOKEN = re.compile(r"\s*(<\|\w+\|>)")
 TOKEN_START = re.compile(r"\s*(<(\|(\w{1,16}\|?|))?)?")
@@ -34,12 +39,14 @@ TOKEN_START = re.compile(r"\s*(<(\|(\w{1,16}\|?|))?)?")
 class _Server:
     model: str | None
     owner: str
+    context: int | None  # positions, where the model card gives them
 
 
 class RemoteTalker:
     """Safe to share between threads. It first connects when it is first asked for tokens.
 
-    `timeout` is the longest wait, in seconds, for a connection or for the next token.
+    `timeout` is the longest wait, in seconds, for a connection or for the next token. `context` is the server's
+    longest sequence, where that is known and the server does not tell.
     """
 
     def __init__(
@@ -51,13 +58,22 @@ class RemoteTalker:
         model: str | None = None,
         api_key: str | None = None,
         timeout: float = 30.0,
+        context: int | None = None,
     ) -> None:
         self._client = OpenAIClient(url, api_key, timeout)
-        self._model, self._tokenizer, self._talker = model, tokenizer, dims.talker
+        self._model = model
+        self._tokenizer = tokenizer
+        self._talker = dims.talker
+        self._context = context or dims.talker.max_positions
         self._vocab = JointVocab(tokenizer.size, dims.talker)
         self._names = self._vocab.names()
         self._ids = {name: id_ for id_, name in enumerate(self._names)}
         self._warned = False
+
+    @property
+    def context(self) -> int:
+        """The most positions of a prompt and its speech together. vLLM refuses a request that might pass them."""
+        return min(self._context, self._server.context or self._context)
 
     def generate(
         self,
@@ -72,13 +88,19 @@ class RemoteTalker:
         """Speech tokens as the server streams them. Closing the iterator closes the connection.
 
         Stop ids are banned only after one came too early, so most utterances take one request. vLLM's own
-        `min_tokens` cannot be used: it allows fewer stop ids than this model has.
+        `min_tokens` cannot be used: on a GPU it allows 128 stop ids, and CosyVoice 3 has 200.
         """
         text = _in_range(text_ids, self._vocab.offset, "Text id")
         speech = _in_range(prompt_tokens, self._talker.speech_tokens, "Speech token")
-        seed, count, may_stop = secrets.randbelow(SEEDS) if seed is None else int(seed), 0, True
+        room = self.context - len(self._vocab.prompt(text, speech))
+        check_room(room, min_tokens, LONGER_CONTEXT)
+        max_tokens = min(max_tokens, room)
+        seed = secrets.randbelow(SEEDS) if seed is None else int(seed)
+        count = 0
+        may_stop = True
         while count < max_tokens:
-            start, end = count, max_tokens if may_stop else min(min_tokens, max_tokens)
+            start = count
+            end = max_tokens if may_stop else min(min_tokens, max_tokens)
             request = self._request(text, speech, (seed + count) % SEEDS, temperature, end - start, may_stop)
             with closing(self._stream(request)) as tokens:
                 for token in islice(tokens, end - start):
@@ -93,21 +115,26 @@ class RemoteTalker:
 
     @cached_property
     def _server(self) -> _Server:
-        owners = {card["id"]: str(card.get("owned_by")) for card in self._client.models()}
-        if not {VLLM, TRTLLM} & set(owners.values()):
+        cards = {card["id"]: card for card in self._client.models()}
+        first = next(iter(cards.values()), {})
+        length = cards.get(self._model, first).get("max_model_len")
+        context = length if isinstance(length, int) else None
+        if not any(card.get("owned_by") in (VLLM, TRTLLM) for card in cards.values()):
             # `transformers serve` may list its whole download cache. Without a name it takes the model it started with.
-            return _Server(self._model, "")
-        if self._model is None and len(owners) > 1:
+            return _Server(self._model, "", context)
+        if self._model is None and len(cards) > 1:
             raise CosyExportError(
-                f"{self._client.name} has several models ({', '.join(owners)}). Name the one that is talker-hf."
+                f"{self._client.name} has several models ({', '.join(cards)}). Name the one that is talker-hf."
             )
-        return _Server(self._model or next(iter(owners)), next(iter(owners.values())))
+        return _Server(self._model or first["id"], str(first.get("owned_by")), context)
 
     def _request(
         self, text: list[int], speech: list[int], seed: int, temperature: float, length: int, may_stop: bool
     ) -> dict[str, Any]:
         """trtllm-serve and `transformers serve` refuse fields that they do not know, so each gets its own."""
-        server, stops, sampled = self._server, self._vocab.stop_ids, temperature > 0
+        server = self._server
+        stops = self._vocab.stop_ids
+        sampled = temperature > 0
         request: dict[str, Any] = {"max_tokens": length, "temperature": float(temperature), "seed": seed}
         request |= ({"model": server.model} if server.model else {}) | ({"top_p": TOP_P} if sampled else {})
         extras: dict[str, Any] = {"top_k": self._talker.sampling.top_k if sampled else 1}
@@ -132,7 +159,9 @@ class RemoteTalker:
 
     def _stream(self, request: dict[str, Any]) -> Generator[int, None, None]:
         """Speech tokens up to the first stop id. A token's spelling may be split between two events."""
-        pending, count, reason = "", 0, None
+        pending = ""
+        count = 0
+        reason = None
         with closing(self._client.complete(request)) as pieces:
             for piece, reason in pieces:  # noqa: B007
                 pending += piece
@@ -140,7 +169,8 @@ class RemoteTalker:
                     if self._ids[match[1]] >= self._talker.speech_tokens:
                         return
                     yield self._ids[match[1]]
-                    pending, count = pending[match.end() :], count + 1
+                    pending = pending[match.end() :]
+                    count += 1
                 if not TOKEN_START.fullmatch(pending):
                     break
         if pending.strip():

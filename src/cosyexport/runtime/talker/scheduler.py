@@ -1,117 +1,186 @@
-"""The talker's thread: at every step it admits waiting turns and retires finished ones."""
+"""The talker's thread: it admits waiting generations, steps the decode batch and retires what has finished."""
 
 from __future__ import annotations
 
+import time
 from collections import deque
+from collections.abc import Callable
 
+from cosyexport.engines.kernels.talker.packing import PackedRunner
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.cuda_graphs import release_cached_memory
-from cosyexport.runtime.talker.decode_batch import Lane, Step, TalkerEngine
+from cosyexport.runtime.talker.batch import STEP_POSITIONS, Batch, Step
+from cosyexport.runtime.talker.model import TalkerModel
+from cosyexport.runtime.talker.packed_batch import PackedBatch
+from cosyexport.runtime.talker.padded_batch import PaddedBatch
+from cosyexport.runtime.talker.prefix_cache import PrefixCache
 from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops
-from cosyexport.runtime.talker.sequence import Memory, Turn
+from cosyexport.runtime.talker.sequence import Generation, Sequence
 from cosyexport.runtime.worker import Worker, request_error
 
 STEPS_AHEAD = 2  # queued on a GPU before the host reads a token, so that it never waits for the host
 WARM_PROMPTS = 12, 100, 200, 400, 520, 600, 700, 900  # positions
-INVARIANT_CONTEXTS = (1024, 2048)  # a longer sequence shares its lane with fewer others
+INVARIANT_CONTEXTS = (1024, 2048)  # a longer sequence shares its padded batch with fewer others
+PATIENCE_S = 0.04  # how long a reader whose audio is due may be kept waiting for a fuller batch
+HEAD_START_S = 0.5  # tokens are needed this long before their audio
+PAUSE_S = 0.001
 
 
-class TalkerWorker(Worker[Turn]):
-    def __init__(self, engine: TalkerEngine, batch_invariant: bool) -> None:
-        super().__init__("talker", engine.device, urgent=True)
-        self.engine, self._batch_invariant = engine, batch_invariant
-        self._lanes: dict[int | None, Lane] = {}  # by their fixed context, or by seat where each has one row
-        self._seated: dict[Turn, Lane] = {}
-        self._running: deque[Step] = deque()
-        self._ahead = STEPS_AHEAD if engine.runner.capturable else 0
+class TalkerScheduler(Worker[Generation]):
+    """`backlog` counts the requests that are waiting for the flow, which shares the GPU."""
+
+    def __init__(self, model: TalkerModel, batch_invariant: bool, backlog: Callable[[], int] = lambda: 0) -> None:
+        super().__init__("talker", model.device, urgent=True)
+        self.model = model
+        self.prefixes = PrefixCache()
+        self._batch_invariant = batch_invariant
+        self._backlog = backlog
+        self._batches: dict[int | None, Batch] = {}  # several only where `_batch_for` keeps sequences apart
+        self._admitted: dict[Generation, Batch] = {}
+        self._in_flight: deque[Step] = deque()
+        self._ahead = STEPS_AHEAD if model.runner.capturable else 0
 
     def advance(self) -> None:
         self._drop_finished()
-        for turn in self.jobs:
-            if turn not in self._seated:
-                self._admit(turn)
-        busy = [lane for lane in self._lanes.values() if any(t.launched < t.max_tokens for t in lane.turns)]
-        self._running.extend(lane.launch() for lane in busy)
-        while len(self._running) > self._ahead * len(busy):
-            for turn, token in self._running.popleft().results():
-                self._deliver(turn, token)
+        busy: list[Batch] = []
+        if self._worth_a_step():
+            self._admit_waiting()
+            busy = [batch for batch in self._batches.values() if _has_work(batch)]
+            self._in_flight.extend(batch.launch() for batch in busy)
+        elif not self._in_flight:
+            self.pause(PAUSE_S)
+        while len(self._in_flight) > self._ahead * len(busy):
+            for generation, token in self._in_flight.popleft().results():
+                self._deliver(generation, token)
         self._drop_finished()
 
     def warm_up(self) -> None:
-        """From another thread: record the usual prefills, and a step of each batch size at the usual contexts."""
-        spec = self.engine.spec
-        rows, room = spec.longest("rows"), spec.longest("context") - spec.longest("rows") - STEPS_AHEAD - 2
+        """From another thread: capture the usual prefills, and a step of each batch size at the usual contexts."""
+        if isinstance(self.model.runner, PackedRunner):
+            runner = self.model.runner
+            self.call(lambda: self._packed_batch(runner).warm_up()).result()
+            return
+        rows = self.model.spec.longest("rows")
+        steps = [rows + STEPS_AHEAD + 1 + row for row in range(rows)]  # all meet in the batch, and end one by one
         for length in WARM_PROMPTS:
-            steps = [rows + STEPS_AHEAD + 1 - row for row in range(rows)]  # they end one by one
-            turns = [Turn(Memory((0,), 1.0, length + n), [0] * max(2, min(length, room)), n, n) for n in steps]
-            self.submit(*turns)
-            for turn in turns:
-                turn.read(turn.max_tokens + 1)
+            prompt = [0] * max(2, min(length, self.model.spec.longest("context") - max(steps) - 1))
+            generations = [Generation(Sequence((0,), 1.0, len(prompt) + n), prompt, n, n) for n in steps]
+            self.submit(*generations)
+            for generation in generations:
+                generation.read(generation.max_tokens + 1)
             release_cached_memory()
 
     def abandon(self, error: Exception) -> None:
-        for lane in self._lanes.values():
-            lane.turns.clear()
-        self._seated.clear()
-        self._running.clear()
+        for generation, batch in reversed(self._admitted.items()):
+            batch.retire(generation)
+        self._admitted.clear()
+        self._in_flight.clear()
         super().abandon(error)
 
-    def _admit(self, turn: Turn) -> None:
-        try:
-            lane = self._lane_for(turn)
-            if len(lane.turns) < lane.max_rows:
-                lane.admit(turn)
-                self._seated[turn] = lane
-        except Exception as error:
-            turn.fail(request_error(error))
+    def _worth_a_step(self) -> bool:
+        """A step holds up the flow about as long for one row as for many, so a thin one waits unless somebody must."""
+        if len(self.jobs) >= self._backlog():
+            return True
+        now = time.monotonic()
+        return any(each.awaited_since + PATIENCE_S <= now and _is_pressing(each, now) for each in self.jobs)
 
-    def _lane_for(self, turn: Turn) -> Lane:
-        """In batch-invariant mode, the lane and so the shape of every step follow from the sequence alone."""
-        spec, context = self.engine.spec, None
+    def _admit_waiting(self) -> None:
+        """Those whose audio is due first go first, and only so many that the decoding rows are not held up."""
+        if len(self.jobs) == len(self._admitted):
+            return
+        room = STEP_POSITIONS - len(self._admitted)
+        waiting = [generation for generation in self.jobs if generation not in self._admitted]
+        for generation in sorted(waiting, key=lambda each: each.sequence.due()):
+            if room <= 0:
+                return
+            try:
+                room -= self._admit(generation)
+            except Exception as error:
+                generation.fail(request_error(error))
+
+    def _admit(self, generation: Generation) -> int:
+        """Returns how many positions it has to prefill: none if it found no free row."""
+        sequence = generation.sequence
+        batch = self._batch_for(generation)
+        kept_free = 0 if _is_pressing(generation, time.monotonic()) else batch.spare_rows
+        if len(batch.generations) >= batch.max_rows - kept_free:
+            return 0
+        if sequence.cache is None and (known := self.prefixes.get(sequence.prefix)) is not None:
+            sequence.cache = known
+            sequence.uncached = []
+        positions = len(sequence.uncached) + len(generation.ids)
+        batch.admit(generation)
+        self._admitted[generation] = batch
+        sequence.cache = None
+        sequence.uncached = []
+        return positions
+
+    def _batch_for(self, generation: Generation) -> Batch:
+        """In batch-invariant mode, a padded batch, and so the shape of every step, follows from the sequence alone."""
+        if isinstance(self.model.runner, PackedRunner):
+            return self._packed_batch(self.model.runner)
+        spec = self.model.spec
         rows = spec.longest("rows")
-        if self._batch_invariant and not self.engine.rows_are_alike:
-            return self._lane_alone(rows)
-        if self._batch_invariant:
-            usual, long = INVARIANT_CONTEXTS
-            wanted = min(max(turn.memory.capacity, usual), spec.longest("context"))
-            context = spec.padded(rows=1, new=1, context=wanted)["context"]
-            rows = max(1, min(rows, rows * long // context))
-        if context not in self._lanes:
-            self._lanes[context] = Lane(self.engine, rows, context)
-        return self._lanes[context]
+        if not self._batch_invariant:
+            return self._padded_batch(None, rows)
+        if not self.model.rows_are_alike:
+            free = (n for n in range(rows) if n not in self._batches or not self._batches[n].generations)
+            return self._padded_batch(next(free, 0), 1)
+        usual, long = INVARIANT_CONTEXTS
+        wanted = min(max(generation.sequence.capacity, usual), spec.longest("context"))
+        context = spec.padded(rows=1, new=1, context=wanted)["context"]
+        return self._padded_batch(context, max(1, min(rows, rows * long // context)), context)
 
-    def _lane_alone(self, count: int) -> Lane:
-        """A free one of `count` lanes that have one row each, or a taken one if none is free."""
-        seat = next((n for n in range(count) if n not in self._lanes or not self._lanes[n].turns), 0)
-        if seat not in self._lanes:
-            self._lanes[seat] = Lane(self.engine, 1)
-        return self._lanes[seat]
+    def _padded_batch(self, key: int | None, rows: int, context: int | None = None) -> Batch:
+        if key not in self._batches:
+            self._batches[key] = PaddedBatch(self.model, rows, context)
+        return self._batches[key]
 
-    def _deliver(self, turn: Turn, token: int) -> None:
-        if turn.over:
+    def _packed_batch(self, runner: PackedRunner) -> PackedBatch:
+        if not isinstance(batch := self._batches.get(None), PackedBatch):
+            batch = self._batches[None] = PackedBatch(self.model, runner, self._batch_invariant)
+        return batch
+
+    def _deliver(self, generation: Generation, token: int) -> None:
+        if generation.over:
             return  # a step that ran ahead of its end
         if token == NOT_FINITE:
-            rung = self.engine.runner.rung.name
-            turn.fail(SynthesisError(f"The talker ({rung}) gave NaN or infinity. Export the bundle with --fp32."))
+            message = f"The talker ({self.model.runner.rung.name}) gave NaN or infinity. Export the bundle with --fp32."
+            generation.fail(SynthesisError(message))
             return
-        turn.stopped = token >= self.engine.dims.speech_tokens
-        if not turn.stopped:
-            turn.memory.spoken.append(token)
-            turn.add(token)
-        if turn.stopped or len(turn.tokens) == turn.max_tokens:
-            self._hand_back(turn)
+        sequence = generation.sequence
+        # Only now is it known that nothing in the prompt has spoilt the prefix for others.
+        if not sequence.spoken and self.prefixes.wants(sequence.prefix):
+            self.prefixes.put(sequence.prefix, self._admitted[generation].cache(generation, len(sequence.prefix)))
+        generation.stopped = token >= self.model.dims.speech_tokens
+        if not generation.stopped:
+            sequence.spoken.append(token)
+            generation.add(token)
+        if generation.stopped or len(generation.tokens) == generation.max_tokens:
+            self._finish(generation)
 
-    def _hand_back(self, turn: Turn) -> None:
-        """A turn that waits for more text keeps its cache, but not its row."""
-        fed = turn.start + len(turn.tokens) + turn.stopped
-        self._seated.pop(turn).retire(turn, keep=fed if turn.stops == Stops.FILL else 0)
-        if not turn.stopped:
-            turn.memory.unseen = [self.engine.dims.text_vocab + turn.tokens[-1]]
-        turn.finish()
+    def _finish(self, generation: Generation) -> None:
+        """A sequence that waits for more text keeps its cache, but not its row."""
+        sequence = generation.sequence
+        batch = self._admitted[generation]
+        if generation.stops == Stops.FILL:
+            sequence.cache = batch.cache(generation, generation.start + len(generation.tokens) + generation.stopped)
+        if not generation.stopped:
+            sequence.uncached = [self.model.dims.text_vocab + generation.tokens[-1]]
+        self._admitted.pop(generation).retire(generation)
+        generation.finish()
 
     def _drop_finished(self) -> None:
-        finished = {turn for turn in self.jobs if turn.over}  # another thread may cancel one at any moment
-        for turn in finished & self._seated.keys():
-            self._seated.pop(turn).retire(turn)
+        finished = {generation for generation in self.jobs if generation.over}  # any thread may cancel one
+        for generation in finished & self._admitted.keys():
+            self._admitted.pop(generation).retire(generation)
         if finished:
-            self.jobs = [turn for turn in self.jobs if turn not in finished]
+            self.jobs = [generation for generation in self.jobs if generation not in finished]
+
+
+def _has_work(batch: Batch) -> bool:
+    return any(generation.launched < generation.max_tokens for generation in batch.generations)
+
+
+def _is_pressing(generation: Generation, now: float) -> bool:
+    return generation.sequence.due() - HEAD_START_S <= now

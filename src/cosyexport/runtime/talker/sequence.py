@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
+from cosyexport.errors import CosyExportError
 from cosyexport.runtime.talker.sampling import Stops
 
 
 @dataclass
-class Memory:
-    """One sequence between its turns."""
+class Sequence:
+    """One piece of text and its speech. It takes several generations where the text arrives bit by bit."""
 
-    seed: Sequence[int]
+    seed: tuple[int, ...]
     temperature: float
     capacity: int  # the most positions that it will ever take
-    cache: Tensor | None = None  # (2 * layers, kv_heads, length, head_dim)
-    unseen: list[int] = field(default_factory=list)  # joint ids that follow those in the cache
+    prefix: tuple[int, ...] = ()  # the joint ids that open it, and every other sequence in its voice
+    due: Callable[[], float] = lambda: -math.inf  # when its request's next audio is needed, by `time.monotonic`
+    cache: Tensor | None = None  # (2 * layers, kv_heads, length, head_dim), between two generations
+    uncached: list[int] = field(init=False)  # joint ids that follow those in the cache
     spoken: list[int] = field(default_factory=list)
-    turns: int = 0
+    generations: int = 0
+
+    def __post_init__(self) -> None:
+        self.uncached = list(self.prefix)
 
     @property
     def length(self) -> int:
-        return (0 if self.cache is None else self.cache.shape[2]) + len(self.unseen)
+        return (0 if self.cache is None else self.cache.shape[2]) + len(self.uncached)
+
+    def recent(self, count: int) -> list[int]:
+        """The last `count` tokens, with -1 for those not yet spoken."""
+        return ([-1] * count + self.spoken)[len(self.spoken) :]
 
 
-class Turn:
+class Generation:
     """Append `ids` to a sequence, then speak until a stop id or `max_tokens`.
 
     With `forced` tokens, those are fed back whatever was chosen, and `logits` collects each step's.
@@ -37,37 +49,41 @@ class Turn:
 
     def __init__(
         self,
-        memory: Memory,
-        ids: Sequence[int],
+        sequence: Sequence,
+        ids: Iterable[int],
         min_tokens: int,
         max_tokens: int,
         stops: Stops = Stops.ALL,
-        forced: Sequence[int] | None = None,
+        forced: Iterable[int] | None = None,
     ) -> None:
-        self.memory, self.ids, self.forced = memory, list(ids), forced
-        self.min_tokens, self.max_tokens, self.stops = min_tokens, max_tokens, stops
-        # Drawn per turn, so that steps run ahead and thrown away use up nothing.
-        self._random = np.random.default_rng([*memory.seed, memory.turns])
-        memory.turns += 1
+        self.sequence = sequence
+        self.ids = list(ids)
+        self.max_tokens = max_tokens
+        self.stops = stops
+        self.forced = None if forced is None else list(forced)
+        self.settings = _sampler_settings(sequence, min_tokens, max_tokens, stops)
+        sequence.generations += 1
+        self.start = sequence.length + len(self.ids) - 1  # the position whose logits give the first token
+        self.launched = 0  # steps; the tokens lag a little behind
         self.tokens: list[int] = []
         self.logits: list[Tensor] = []
-        self.launched = 0  # steps; the tokens lag a little behind
-        self.start = 0  # positions in the cache before the first step
-        self.stopped = self.over = False
+        self.stopped = False
+        self.over = False
         self._error: Exception | None = None
-        self._read = self._awaited = 0
+        self._read = 0
+        self._awaited = 0
+        self._awaited_since = math.inf
         self._changed = threading.Condition()
 
-    def settings(self) -> tuple[float, ...]:
-        """The next step's position, then what the sampler needs."""
-        stops = self.stops if self.launched >= self.min_tokens else Stops.NONE
-        draws = self._random.random(2, np.float32).tolist()
-        return self.start + self.launched, stops, self.memory.temperature, *draws
+    @property
+    def awaited_since(self) -> float:
+        """When the reader began to wait; infinity if it is not waiting."""
+        return self._awaited_since if len(self.tokens) < self._awaited else math.inf
 
     def add(self, token: int) -> None:
-        with self._changed:
-            self.tokens.append(token)
-            if len(self.tokens) == self._awaited:  # waking the reader for each token would slow the talker
+        self.tokens.append(token)
+        if len(self.tokens) == self._awaited:  # waking the reader for each token would slow the talker
+            with self._changed:
                 self._changed.notify()
 
     def finish(self) -> None:
@@ -81,8 +97,9 @@ class Turn:
             self.finish()
 
     def read(self, count: int) -> list[int]:
-        """Wait for the next `count` tokens; fewer mean that the turn is over."""
+        """Wait for the next `count` tokens; fewer mean that the generation is over."""
         with self._changed:
+            self._awaited_since = time.monotonic()
             self._awaited = self._read + count
             self._changed.wait_for(lambda: self.over or len(self.tokens) >= self._awaited)
             if self._error is not None:
@@ -90,3 +107,23 @@ class Turn:
             tokens = self.tokens[self._read : self._awaited]
         self._read += len(tokens)
         return tokens
+
+
+def check_room(room: int, min_tokens: int | None, remedy: str) -> None:
+    """`room`: the positions that a prompt leaves free. `remedy`: how to get a longer context."""
+    if room < max(1, min_tokens or 0):
+        raise CosyExportError(
+            f"The prompt leaves the talker room for {max(room, 0)} tokens. Shorten the text or the voice's "
+            f"recording, lower min_tokens, or {remedy}."
+        )
+
+
+def _sampler_settings(sequence: Sequence, min_tokens: int, max_tokens: int, stops: Stops) -> np.ndarray:
+    """(max_tokens + 1, 4): what the sampler takes at each step, and at one that runs past the end."""
+    settings = np.empty((max_tokens + 1, 4), np.float32)
+    settings[:, 0] = np.where(np.arange(len(settings)) < min_tokens, Stops.NONE, stops)
+    settings[:, 1] = sequence.temperature
+    # Each generation has its own draws, so that steps run ahead and thrown away use up nothing.
+    random = np.random.default_rng([*sequence.seed, sequence.generations])
+    settings[:, 2:] = random.random((len(settings), 2), np.float32)
+    return settings

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from cosyexport.checkpoint.config.dims import TalkerDims
-from cosyexport.errors import CosyExportError, SynthesisError
+from cosyexport.errors import SynthesisError
 from cosyexport.runtime.acoustic.windows import Read
 from cosyexport.runtime.request import Request, Sampling
-from cosyexport.runtime.talker.remote import RemoteTalker
+from cosyexport.runtime.talker.remote import LONGER_CONTEXT, RemoteTalker
 from cosyexport.runtime.talker.sampling import Stops
-from cosyexport.runtime.talker.scheduler import TalkerWorker
-from cosyexport.runtime.talker.sequence import Memory, Turn
+from cosyexport.runtime.talker.scheduler import TalkerScheduler
+from cosyexport.runtime.talker.sequence import Generation, Sequence, check_room
 from cosyexport.runtime.text.prompts import Prompt
 
 MIN_PER_TEXT_TOKEN = 2
 MAX_PER_TEXT_TOKEN = 20
 MAX_SILENT_RUN = 5
+LARGER_BUNDLE = "export the bundle with a larger --max-context"
 
 
 class Talker(Protocol):
@@ -38,7 +39,8 @@ class TokenReader:
     """Joins a prompt's runs of tokens, and shortens long silences as the original does."""
 
     def __init__(self, runs: Iterator[Read], dims: TalkerDims) -> None:
-        self._runs, self._silent = runs, frozenset(dims.silent_tokens)
+        self._runs = runs
+        self._silent = frozenset(dims.silent_tokens)
         self._run: Read | None = lambda count: []
         self._silence = 0
 
@@ -60,13 +62,9 @@ class _Bounds:
     high: int
 
     @classmethod
-    def of(cls, sampling: Sampling, text_tokens: int, room: int) -> _Bounds:
+    def of(cls, sampling: Sampling, text_tokens: int, room: int, remedy: str = LARGER_BUNDLE) -> _Bounds:
         """`room`: the positions that the talker has left."""
-        if room < max(1, sampling.min_tokens or 0):
-            raise CosyExportError(
-                f"The prompt leaves the talker room for {max(room, 0)} tokens. Shorten the text or the voice's "
-                "recording, lower min_tokens, or export the bundle with a larger --max-context."
-            )
+        check_room(room, sampling.min_tokens, remedy)
         high = min(sampling.max_tokens or max(MAX_PER_TEXT_TOKEN * text_tokens, sampling.min_tokens or 0), room)
         return cls(
             min(MIN_PER_TEXT_TOKEN * text_tokens, high) if sampling.min_tokens is None else sampling.min_tokens, high
@@ -84,34 +82,41 @@ def _prompt_length(prompt: Prompt, text: list[int]) -> int:
 
 
 class LocalTalker:
-    def __init__(self, worker: TalkerWorker) -> None:
-        self._worker, self._dims = worker, worker.engine.dims
-        self._context = worker.engine.spec.longest("context")
+    def __init__(self, scheduler: TalkerScheduler) -> None:
+        self._scheduler = scheduler
+        self._dims = scheduler.model.dims
+        self._context = scheduler.model.spec.longest("context")
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
         if isinstance(prompt.text, list):
             _Bounds.of(sampling, len(prompt.text), self._context - _prompt_length(prompt, prompt.text))
 
     def talk(self, prompt: Prompt, sampling: Sampling, piece: int, request: Request) -> Generator[Read]:
-        memory = Memory((sampling.seed, piece), sampling.temperature, self._context)
-        ids, text, speech = [*self._joint([self._dims.sos]), *prompt.prefix], [*prompt.transcript], [*prompt.speech]
+        # The transcript of text that is still arriving is interleaved with the voice's speech, so it opens nothing.
+        transcript = prompt.transcript if isinstance(prompt.text, list) else []
+        prefix = *self._joint([self._dims.sos]), *prompt.prefix, *transcript
+        sequence = Sequence((sampling.seed, piece), sampling.temperature, self._context, prefix, lambda: request.due)
+        ids: list[int] = []
+        speech = [*prompt.speech]
         if isinstance(prompt.text, list):
-            text, text_tokens = text + prompt.text, len(prompt.text)
+            text = prompt.text
+            text_tokens = len(text)
         else:
-            text_tokens = yield from self._interleave(prompt.text, memory, ids, text, speech, sampling, request)
+            text = [*prompt.transcript]
+            text_tokens = yield from self._interleave(prompt.text, sequence, ids, text, speech, sampling, request)
         ids += [*text, *self._joint([self._dims.task, *speech])]
-        spoken = len(memory.spoken)
-        bounds = _Bounds.of(sampling, text_tokens, self._context - memory.length - len(ids) + spoken)
+        spoken = len(sequence.spoken)
+        bounds = _Bounds.of(sampling, text_tokens, self._context - sequence.length - len(ids) + spoken)
         if spoken < bounds.high:
-            if not memory.turns:
-                memory.capacity = len(ids) + bounds.high
-            yield self._start(Turn(memory, ids, bounds.low - spoken, bounds.high - spoken), request)
-        bounds.report(len(memory.spoken), sampling, request)
+            if not sequence.generations:
+                sequence.capacity = len(prefix) + len(ids) + bounds.high
+            yield self._start(Generation(sequence, ids, bounds.low - spoken, bounds.high - spoken), request)
+        bounds.report(len(sequence.spoken), sampling, request)
 
     def _interleave(
         self,
         arriving: Iterator[int],
-        memory: Memory,
+        sequence: Sequence,
         ids: list[int],
         text: list[int],
         speech: list[int],
@@ -122,8 +127,10 @@ class LocalTalker:
 
         What the talker has not yet been given stays in `ids`, `text` and `speech`.
         """
-        text_group, speech_group = self._dims.text_per_group, self._dims.speech_per_group
-        owed, count = (speech_group - len(speech) % speech_group if speech else 0), 0
+        text_group = self._dims.text_per_group
+        speech_group = self._dims.speech_per_group
+        owed = speech_group - len(speech) % speech_group if speech else 0
+        count = 0
         for count, token in enumerate(arriving, 1):  # noqa: B007
             text.append(token)
             while speech and len(text) >= text_group:
@@ -133,13 +140,14 @@ class LocalTalker:
                 ids += text[:text_group]
                 del text[:text_group]
                 owed = speech_group
-            spoken = len(memory.spoken)
+            spoken = len(sequence.spoken)
             # Half of the context stays free for the end of the text and its speech.
             allowed = min(
-                owed, (sampling.max_tokens or self._context) - spoken, self._context // 2 - memory.length - len(ids)
+                owed, (sampling.max_tokens or self._context) - spoken, self._context // 2 - sequence.length - len(ids)
             )
             if not speech and allowed > 0:
-                yield self._start(Turn(memory, ids, (sampling.min_tokens or 0) - spoken, allowed, Stops.FILL), request)
+                required = (sampling.min_tokens or 0) - spoken
+                yield self._start(Generation(sequence, ids, required, allowed, Stops.FILL), request)
                 ids.clear()
                 owed = 0
         return count
@@ -147,23 +155,23 @@ class LocalTalker:
     def _joint(self, speech_ids: list[int]) -> list[int]:
         return [self._dims.text_vocab + token for token in speech_ids]
 
-    def _start(self, turn: Turn, request: Request) -> Read:
-        self._worker.submit(request.track(turn))
-        return turn.read
+    def _start(self, generation: Generation, request: Request) -> Read:
+        self._scheduler.submit(request.track(generation))
+        return generation.read
 
 
 class ServedTalker:
     """Tokens from another server. It cannot interleave, so text that arrives in pieces is spoken a piece at a time."""
 
-    def __init__(self, remote: RemoteTalker, dims: TalkerDims) -> None:
-        self._remote, self._context = remote, dims.max_positions
+    def __init__(self, remote: RemoteTalker) -> None:
+        self._remote = remote
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
-        """The server knows its own limits."""
+        """The server is not asked for its limits until it is asked for tokens."""
 
     def talk(self, prompt: Prompt, sampling: Sampling, piece: int, request: Request) -> Generator[Read]:
         text = list(prompt.text)
-        bounds = _Bounds.of(sampling, len(text), self._context - _prompt_length(prompt, text))
+        bounds = _Bounds.of(sampling, len(text), self._remote.context - _prompt_length(prompt, text), LONGER_CONTEXT)
         tokens = self._remote.generate(
             prompt.prefix + prompt.transcript + text,
             prompt.speech,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cosyexport.profiles.graphs import MIN_DECODE_ROWS, cache_inputs
 from cosyexport.profiles.spec import Sizes
-from cosyexport.runtime.talker.decode_batch import TalkerEngine
+from cosyexport.runtime.talker.model import TalkerModel
 from cosyexport.validators.cases.store import Sample
 from cosyexport.validators.cases.trials import EVERY_SHAPE, JUNK, Trial, TrialSource, corner_sizes
 
@@ -29,40 +29,38 @@ class _Point:
 
 
 def talker_trials(source: TrialSource) -> Iterator[Trial]:
-    engine = TalkerEngine(source.dims.talker, source.runner, source.embeddings(), replay=False)
-    spec = engine.spec
-    points = sorted(
-        (point for sample in source.samples for point in _points(engine, sample)), key=lambda p: -p.position
-    )
+    model = TalkerModel(source.dims.talker, source.runner, source.embeddings(), cuda_graphs=False)
+    spec = model.spec
+    points = sorted((point for sample in source.samples for point in _points(model, sample)), key=lambda p: -p.position)
     for name, sizes in corner_sizes(spec):
-        yield _trial(name, engine, points, sizes)
+        yield _trial(name, model, points, sizes)
     context = min(spec.longest("context"), 333)
-    yield _trial("odd length", engine, points, {"rows": 1, "new": 67, "context": context})
-    yield _trial("odd length", engine, points, {"rows": MIN_DECODE_ROWS, "new": 1, "context": context})
-    yield _trial("empty cache", engine, [p for p in points if p.position < 100], {"rows": 1, "new": 128, "context": 64})
-    yield _trial("padded batch", engine, points, {"rows": spec.longest("rows"), "new": 1, "context": context})
+    yield _trial("odd length", model, points, {"rows": 1, "new": 67, "context": context})
+    yield _trial("odd length", model, points, {"rows": MIN_DECODE_ROWS, "new": 1, "context": context})
+    yield _trial("empty cache", model, [p for p in points if p.position < 100], {"rows": 1, "new": 128, "context": 64})
+    yield _trial("padded batch", model, points, {"rows": spec.longest("rows"), "new": 1, "context": context})
     for sizes in spec.padded_shapes() if source.every_shape else ():
-        yield _trial(EVERY_SHAPE, engine, points, sizes)
+        yield _trial(EVERY_SHAPE, model, points, sizes)
 
 
-def _points(engine: TalkerEngine, sample: Sample) -> Iterator[_Point]:
-    tensors = {name: tensor.to(engine.device) for name, tensor in sample.tensors.items()}
-    embeddings = engine.embed(tensors["ids"].tolist())
-    cache = engine.prefill(None, embeddings)
+def _points(model: TalkerModel, sample: Sample) -> Iterator[_Point]:
+    tensors = {name: tensor.to(model.device) for name, tensor in sample.tensors.items()}
+    embeddings = model.embed(tensors["ids"].tolist())
+    cache = model.prefill(None, embeddings)
     for n, position in enumerate(tensors["steps"].tolist()):
         yield _Point(position, embeddings, cache, tensors["logits"][n], tensors["entries"][:, :, n])
 
 
-def _trial(name: str, engine: TalkerEngine, points: Sequence[_Point], sizes: Sizes) -> Trial:
+def _trial(name: str, model: TalkerModel, points: Sequence[_Point], sizes: Sizes) -> Trial:
     """Each row ends at another point: the furthest ones that the sizes hold."""
-    rows, new, device = sizes["rows"], sizes["new"], engine.device
+    rows, new, device = sizes["rows"], sizes["new"], model.device
     fitting = [point for point in points if point.position + 1 - new <= sizes["context"]]
     batch = list(itertools.islice(itertools.cycle(fitting), rows))
     past = [max(0, point.position + 1 - new) for point in batch]
     last = [point.position - start for point, start in zip(batch, past, strict=True)]
-    embeddings = torch.full((rows, new, engine.dims.width), float(JUNK), device=device)
-    cache = engine.empty_cache(rows, sizes["context"]).fill_(JUNK)
-    entries = torch.full(engine.cache_shape(rows, new), math.nan, device=device)
+    embeddings = torch.full((rows, new, model.dims.width), float(JUNK), device=device)
+    cache = model.empty_cache(rows, sizes["context"]).fill_(JUNK)
+    entries = torch.full(model.cache_shape(rows, new), math.nan, device=device)
     for row, point in enumerate(batch):
         embeddings[row, : last[row] + 1] = point.embeddings[past[row] : point.position + 1]
         cache[:, row, :, : past[row]] = point.cache[:, :, : past[row]]

@@ -15,7 +15,7 @@ from cosyexport.engines.runner import Runner
 from cosyexport.models.hift import noise_from_start
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import Axis, GraphSpec, Sizes, TensorSpec
-from cosyexport.runtime.talker.decode_batch import Embeddings
+from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.validators.cases.store import Sample
 
 EVERY_SHAPE = "every runtime shape"

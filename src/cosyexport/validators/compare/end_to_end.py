@@ -19,8 +19,8 @@ from cosyexport.models.features import flow_mel
 from cosyexport.runtime.acoustic.windows import WHOLE
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.request import Admission
+from cosyexport.runtime.talker import sequence
 from cosyexport.runtime.talker.sampling import Stops
-from cosyexport.runtime.talker.sequence import Memory, Turn
 from cosyexport.runtime.talker.speech_tokens import reader_of
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.validators.cases.store import PIPELINE, Cases, Sample
@@ -118,9 +118,13 @@ class _Stages:
 
 
 def forced_logits(engine: Pipeline, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
-    """The logits (len(tokens), head_size) from which each of `tokens` would be drawn, after the joint ids `prompt`."""
+    """The logits (len(tokens), head_size) from which each of `tokens` would be drawn, after the joint ids `prompt`.
+
+    The prompt's first quarter stands for a voice's prefix, so a second call checks a hit in the prefix cache.
+    """
     assert engine.talker_worker is not None
-    turn = Turn(Memory((0,), 0.0, len(prompt) + len(tokens)), prompt, len(tokens), len(tokens), Stops.NONE, tokens)
-    engine.talker_worker.submit(turn)
-    turn.read(len(tokens) + 1)
-    return torch.stack(turn.logits)
+    whole = sequence.Sequence((0,), 0.0, len(prompt) + len(tokens), prefix=tuple(prompt[: len(prompt) // 4]))
+    generation = sequence.Generation(whole, prompt[len(whole.prefix) :], len(tokens), len(tokens), Stops.NONE, tokens)
+    engine.talker_worker.submit(generation)
+    generation.read(len(tokens) + 1)
+    return torch.stack(generation.logits)

@@ -1,1 +1,1 @@
-"""The talker's decode step and its sampler."""
+"""The talker in fused kernels, and its sampler."""

@@ -15,9 +15,6 @@ import triton.language as tl
 from cosyexport.engines.kernels.fragments import as_operand, fragment_indices, sum_over_warps
 from cosyexport.engines.kernels.overlap import prefetch, start_next_kernel, wait_for_inputs
 
-# Weights are stored in fragments of this many outputs by this many inputs: one 16-byte load for each lane of a warp.
-FRAGMENT_OUTPUTS, FRAGMENT_INPUTS = 8, 32
-
 
 @triton.jit
 def _own(SHARE: tl.constexpr, TILE: tl.constexpr, TOTAL: tl.constexpr):
@@ -79,12 +76,12 @@ def _normalize(parts, eps, INPUTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "later_count", "opens_step"])
 def project_qkv(
-    x, weights, scales, later, later_count, rows, eps, biases, turns, queries, keys, values, opens_step,
+    x, weights, scales, later, later_count, rows, eps, biases, rotary, queries, keys, values, opens_step,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SHARE: tl.constexpr,
     TILE: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Outputs come in the pairs that rotate together. `turns` is (rows, 2, HEAD_DIM / 2): cosines, then sines."""
+    """Outputs come in the pairs that rotate together. `rotary` is (rows, 2, HEAD_DIM / 2): cosines, then sines."""
     if opens_step:  # attention reads the cache early, so whatever wrote to it must have finished
         wait_for_inputs(OVERLAP)
     start_next_kernel(OVERLAP)
@@ -94,14 +91,15 @@ def project_qkv(
     scale, bias = tl.load(scales + output, own, 0.0), tl.load(biases + output, own, 0.0)
     prefetch(later, later_count, OVERLAP)
     pair, own_pair = _own(SHARE // 2, TILE // 2, OUTPUTS // 2)
-    head, channel = pair // HALF, pair % HALF
+    head = pair // HALF
+    channel = pair % HALF
     wait_for_inputs(OVERLAP)
     first_row = tl.program_id(1) * ROWS
     while first_row < rows:
         row = first_row + tl.arange(0, ROWS)[:, None]
-        turned = (row < rows) & (head < HEADS + KV_HEADS)
-        cos = tl.load(turns + row * HEAD_DIM + channel, turned, 1.0)
-        sin = tl.load(turns + row * HEAD_DIM + HALF + channel, turned, 0.0)
+        rotated = (row < rows) & (head < HEADS + KV_HEADS)
+        cos = tl.load(rotary + row * HEAD_DIM + channel, rotated, 1.0)
+        sin = tl.load(rotary + row * HEAD_DIM + HALF + channel, rotated, 0.0)
         y = _multiply(x, operands, first_row, rows, eps, INPUTS, ROWS) * scale + bias
         first, second = y.reshape(ROWS, TILE // 2, 2).split()
         entry = (row * KV_HEADS + head - HEADS) * HEAD_DIM

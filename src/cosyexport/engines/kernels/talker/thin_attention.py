@@ -1,4 +1,4 @@
-"""Attention of one new position over the cache.
+"""Attention of one new position over the cache, to which it is then added.
 
 A program takes one key head of one row, and one span of WARPS * POSITIONS cached positions, which it loads before the
 queries are ready. Where a row has several spans, the program that finishes last merges them, always in their order.
@@ -13,13 +13,14 @@ import triton.language as tl
 
 from cosyexport.engines.kernels.fragments import as_operand, fragment_indices, sum_over_warps
 from cosyexport.engines.kernels.overlap import start_next_kernel, wait_for_inputs
+from cosyexport.engines.kernels.talker.caches import locate
 
 _SPANS_AT_ONCE = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["context"])
+@triton.jit(do_not_specialize=["block"])
 def attend(
-    queries, new_keys, new_values, keys, values, past, context, partials, log_sums, arrivals, mixed,
+    queries, new_keys, new_values, layout, origin, block, partials, log_sums, arrivals, mixed,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     GROUP_TILE: tl.constexpr, DIM_TILE: tl.constexpr,
     POSITIONS: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -30,22 +31,26 @@ def attend(
     `arrivals` (rows * KV_HEADS,), which is zero before and after.
     """
     start_next_kernel(OVERLAP)
-    head, span = tl.program_id(0), tl.program_id(1)
-    length = tl.minimum(tl.load(past + head // KV_HEADS), context)
+    head = tl.program_id(0)
+    span = tl.program_id(1)
+    cache, head_stride, length = locate(origin, layout, head // KV_HEADS, HEAD_DIM)
     spans = tl.maximum(tl.cdiv(length, WARPS * POSITIONS), 1)
     if span >= spans:
         return
     position = (span * WARPS + tl.arange(0, WARPS)[:, None]) * POSITIONS + tl.arange(0, POSITIONS)
     member, channel = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, DIM_TILE)
-    slab, start = head.to(tl.int64) * context * HEAD_DIM, span * WARPS * POSITIONS
-    k = _load_heads(keys + slab + start * HEAD_DIM, length - start, POSITIONS, WARPS, POSITIONS, HEAD_DIM, DIM_TILE)
+    keys = cache + (2 * block * KV_HEADS + head % KV_HEADS) * head_stride
+    values = keys + KV_HEADS * head_stride
+    start = span * WARPS * POSITIONS
+    k = _load_heads(keys + start * HEAD_DIM, length - start, POSITIONS, WARPS, POSITIONS, HEAD_DIM, DIM_TILE)
     filled = (position[:, :, None] < length) & (channel < HEAD_DIM)
-    v = tl.load(values + slab + position[:, :, None] * HEAD_DIM + channel, filled, 0.0)
+    v = tl.load(values + position[:, :, None] * HEAD_DIM + channel, filled, 0.0)
     wait_for_inputs(OVERLAP)
 
     q = _load_heads(queries + head * GROUP * HEAD_DIM, GROUP, 0, WARPS, GROUP_TILE, HEAD_DIM, DIM_TILE)
     new_k = _load_heads(new_keys + head * HEAD_DIM, 1, 0, WARPS, 8, HEAD_DIM, DIM_TILE)
     new_v = tl.load(new_values + head * HEAD_DIM + channel, channel < HEAD_DIM, 0.0).to(tl.float32)
+    plain_k = tl.load(new_keys + head * HEAD_DIM + channel, channel < HEAD_DIM, 0.0)
     scores = tl.where(position[:, None, :] < length, tl.dot(q, k.permute(0, 2, 1)), -float("inf"))
     # Every warp scores the new position, and the first warp of the first span counts it.
     new_score = tl.sum(tl.dot(q, new_k.permute(0, 2, 1)), 2)
@@ -55,6 +60,9 @@ def attend(
     total = tl.sum(tl.sum(shares, 2) + new_share, 0)
     result = sum_over_warps(tl.dot(shares.to(tl.float16), v) + new_share[:, :, None] * new_v) / total[:, None]
     own, present = (head * GROUP + member) * HEAD_DIM + channel, (member < GROUP) & (channel < HEAD_DIM)
+    if span == 0:
+        tl.store(keys + length * HEAD_DIM + channel, plain_k, channel < HEAD_DIM)
+        tl.store(values + length * HEAD_DIM + channel, new_v, channel < HEAD_DIM)
     if spans == 1:
         tl.store(mixed + own, result, present)
     else:

@@ -1,0 +1,143 @@
+"""`trtllm-serve` on the loopback interface, for as long as this process needs it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import torch
+
+from cosyexport.engines.trtllm.program import PROGRAM, STEP_TOKENS, TrtLlm, environment_for, last_lines
+from cosyexport.errors import CosyExportError, MachineError
+from cosyexport.http_client import direct_client
+from cosyexport.progress import log
+
+SERVER_PROGRAM = "trtllm-serve"
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
+HOST = "127.0.0.1"
+START_SECONDS = 900
+POLL_SECONDS = 0.2
+CACHE_MEMORY_SHARE = 0.2  # of the GPU's free memory; its default of 0.9 would leave none for the flow
+
+
+def find_server() -> TrtLlm:
+    """The installation of the `trtllm-serve` on the path, or else of the one beside `trtllm-build`."""
+    builder = shutil.which(PROGRAM)
+    found = shutil.which(SERVER_PROGRAM) or (
+        builder and shutil.which(Path(builder).resolve().with_name(SERVER_PROGRAM))
+    )
+    if not found:
+        raise CosyExportError(
+            f"{SERVER_PROGRAM} was not found. Add the bin folder of TensorRT-LLM's environment to the end of PATH."
+        )
+    return TrtLlm.find(str(found))
+
+
+def runs_engines(version: str) -> bool:
+    """From 1.3 on, TensorRT-LLM serves only models in Hugging Face form."""
+    return _release(version) < (1, 3)
+
+
+def serve_arguments(version: str, model: Path, tokenizer: Path, max_batch: int, max_context: int) -> list[str]:
+    """`model` is an engine's folder where this version runs engines."""
+    options: dict[str, object] = {
+        "tokenizer": tokenizer,
+        "max_batch_size": max_batch,
+        "max_seq_len": max_context,
+        "max_num_tokens": max(max_context, STEP_TOKENS),
+        "kv_cache_free_gpu_memory_fraction": CACHE_MEMORY_SHARE,
+    }
+    if not runs_engines(version):
+        options["backend"] = "pytorch"
+    elif _release(version) >= (1, 0):  # before that, engines were the default and had no name
+        options["backend"] = "tensorrt" if _release(version) >= (1, 2) else "trt"
+    return ["serve", str(model), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+
+
+@contextmanager
+def serving(trtllm: TrtLlm, arguments: Sequence[str], dtype: str, device: torch.device) -> Iterator[str]:
+    """Yields the server's URL once it is healthy. It ends with this block, or with this process however that dies."""
+    with socket.create_server((HOST, 0)) as listener:
+        port = listener.getsockname()[1]
+    url = f"http://{HOST}:{port}"
+    command = [str(trtllm.program), *arguments, "--host", HOST, "--port", str(port)]
+    # From 1.3 on it reports its usage to NVIDIA unless told not to. The user's own setting wins.
+    environment = {"TRTLLM_NO_USAGE_STATS": "1"} | environment_for(dtype) | _only(device)
+    with tempfile.TemporaryDirectory(prefix="cosyexport-trtllm-") as work:
+        log_file = Path(work, "server.log")
+        log.info("The log of %s is %s.", SERVER_PROGRAM, log_file)
+        with _supervised(trtllm.python, command, environment, log_file) as process:
+            _wait_until_healthy(url, process, log_file)
+            threading.Thread(target=_report_an_early_end, args=(process, log_file), daemon=True).start()
+            yield url
+
+
+@contextmanager
+def _supervised(
+    python: Path, command: Sequence[str], environment: Mapping[str, str], log_file: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """In a session of its own, so that Ctrl-C lets requests drain before the server goes."""
+    with log_file.open("wb") as output:
+        process = subprocess.Popen(
+            [python, "-I", SUPERVISOR, *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            bufsize=0,
+            cwd=log_file.parent,
+            env=environment,
+            start_new_session=True,
+        )
+    assert process.stdin is not None
+    try:
+        yield process
+    finally:
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(b"\n")  # closing is not enough while a forked process holds the pipe too
+        process.wait()
+
+
+def _wait_until_healthy(url: str, process: subprocess.Popen[bytes], log_file: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    with direct_client(None, timeout=5) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(POLL_SECONDS)
+    ending = f"was not ready after {START_SECONDS} s" if process.poll() is None else f"exited with {process.poll()}"
+    raise MachineError(
+        f"{SERVER_PROGRAM} {ending}. Check that the GPU has free memory, or leave out --talker trtllm. "
+        f"Its last lines:\n{last_lines(log_file.read_bytes())}"
+    )
+
+
+def _report_an_early_end(process: subprocess.Popen[bytes], log_file: Path) -> None:
+    status = process.wait()
+    if process.stdin is not None and not process.stdin.closed:
+        with suppress(FileNotFoundError):
+            lines = last_lines(log_file.read_bytes())
+            log.error("%s exited with %d. Load the bundle again. Its last lines:\n%s", SERVER_PROGRAM, status, lines)
+
+
+def _only(device: torch.device) -> dict[str, str]:
+    """The environment in which the server sees only the flow's GPU."""
+    if device.type != "cuda":
+        return {}
+    index = device.index or 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])

@@ -1,0 +1,160 @@
+"""`--talker trtllm`, with real servers. TensorRT-LLM itself is a stand-in: see fake_trtllm/."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts import trtllm_talker
+from cosyexport.engines.trtllm import server
+from cosyexport.engines.trtllm.program import TrtLlm
+from cosyexport.errors import MachineError, ParityError
+from cosyexport.runtime.talker.remote import RemoteTalker
+
+FAKE = Path(__file__).with_name("fake_trtllm")
+CPU = torch.device("cpu")
+# Healthy at once, with a worker that ignores SIGTERM.
+STUBBORN_SERVER = """
+import http.server, os, pathlib, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not (worker := os.fork()):
+    signal.pause()
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+pathlib.Path("health").touch()
+pathlib.Path(__file__).with_name("pids").write_text(f"{os.getpid()} {worker}")
+http.server.HTTPServer((sys.argv[-3], int(sys.argv[-1])), http.server.SimpleHTTPRequestHandler).serve_forever()
+"""
+OWNER = """
+import pathlib, signal, sys, torch
+from cosyexport.engines.trtllm.program import TrtLlm
+from cosyexport.engines.trtllm.server import serving
+with serving(TrtLlm(pathlib.Path(sys.argv[1]), pathlib.Path(sys.executable), "", ""), [], "", torch.device("cpu")):
+    print("ready", flush=True)
+    signal.pause()
+"""
+
+
+def install(folder, text, name="trtllm-serve", version="1.2.1"):
+    (folder / name).write_text(f"#!{sys.executable}\n{text}", encoding="utf-8")
+    (folder / name).chmod(0o755)
+    return TrtLlm(folder / name, Path(sys.executable), "NVIDIA H100 80GB HBM3", version)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def all_end(pids):
+    deadline = time.monotonic() + 60
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize(
+    ("version", "backend"),
+    [("0.20.0", None), ("1.0.0", "trt"), ("1.2.1", "tensorrt"), ("1.3.0rc4", "pytorch"), ("1.10.0", "pytorch")],
+)
+def test_the_back_end_is_named_as_each_version_wants_it(version, backend):
+    words = server.serve_arguments(version, Path("model"), Path("tokenizer"), 4, 1024)
+    assert dict(zip(words[::2], words[1::2], strict=True)).get("--backend") == backend
+    assert server.runs_engines(version) == (backend != "pytorch")
+
+
+@pytest.mark.slow
+def test_it_builds_checks_and_serves_the_engine_and_stops_it(fp16_bundle, tmp_path, monkeypatch):
+    for name in ("build", "serve"):
+        install(tmp_path, (FAKE / f"{name}.py").read_text(encoding="utf-8"), f"trtllm-{name}")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tmp_path}")
+    monkeypatch.setenv("PYTHONPATH", str(FAKE))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    bundle = shutil.copytree(fp16_bundle, tmp_path / "bundle")
+    with Synthesizer.load(bundle, "onnxruntime", "cpu", talker="trtllm", talker_timeout=300) as tts:
+        started = json.loads((tmp_path / "started.json").read_bytes())
+        assert json.loads(Path(started["model"], "talker-trtllm.json").read_bytes())["passed"]
+        assert len(tts.speak("Hello.", "demo", seed=0, min_tokens=5, max_tokens=5)) == 5 * 960
+        assert "talker" not in tts.precisions
+        assert all(map(is_running, started["pids"]))
+    assert all_end(started["pids"])
+
+
+@pytest.mark.slow
+def test_a_later_version_serves_talker_hf_and_wrong_tokens_stop_it(fp16_bundle, tmp_path, monkeypatch):
+    recording = "import sys, pathlib; pathlib.Path(__file__).with_name('model').write_bytes(sys.argv[2].encode())"
+    trtllm = install(tmp_path, recording + STUBBORN_SERVER, version="1.3.0")
+    monkeypatch.setattr(trtllm_talker, "find_server", lambda: trtllm)
+    monkeypatch.setattr(RemoteTalker, "generate", lambda *_, max_tokens, **__: iter(range(max_tokens)))
+    with pytest.raises(ParityError, match=r"TensorRT-LLM 1\.3\.0 decodes other tokens"):
+        Synthesizer.load(fp16_bundle, "onnxruntime", "cpu", talker="trtllm")
+    assert Path((tmp_path / "model").read_text(encoding="utf-8")) == fp16_bundle.absolute() / "talker-hf"
+    assert all_end((tmp_path / "pids").read_text().split())
+
+
+@pytest.mark.slow
+def test_the_server_and_its_workers_end_when_we_are_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    program = install(tmp_path, STUBBORN_SERVER).program
+    with subprocess.Popen([sys.executable, "-c", OWNER, program], stdout=subprocess.PIPE) as owner:
+        try:
+            assert owner.stdout.readline() == b"ready\n"
+            pids = (tmp_path / "pids").read_text().split()
+            assert all(map(is_running, pids))
+        finally:
+            owner.kill()
+    assert all_end(pids)
+
+
+def test_a_server_that_dies_later_is_reported(tmp_path, caplog):
+    with server.serving(install(tmp_path, STUBBORN_SERVER), [], "bfloat16", CPU):
+        os.kill(int((tmp_path / "pids").read_text().split()[0]), signal.SIGKILL)
+        deadline = time.monotonic() + 60
+        while "trtllm-serve exited" not in caplog.text:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "message"),
+    [
+        ("raise SystemExit('no such option')", 60, r"(?s)exited with 1.*no such option"),
+        ("import signal; signal.pause()", 0.3, "not ready after 0.3 s"),
+    ],
+)
+def test_a_server_that_does_not_start_is_one_clear_error(tmp_path, monkeypatch, text, seconds, message):
+    monkeypatch.setattr(server, "START_SECONDS", seconds)
+    with pytest.raises(MachineError, match=message), server.serving(install(tmp_path, text), [], "bfloat16", CPU):
+        pass
+
+
+def test_the_server_sees_only_the_flows_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    trtllm = install(tmp_path, "import os; raise SystemExit('sees ' + os.environ['CUDA_VISIBLE_DEVICES'])")
+    with pytest.raises(MachineError, match=r"sees 7$"), server.serving(trtllm, [], "", torch.device("cuda", 1)):
+        pass
+
+
+@pytest.mark.slow
+def test_what_it_lacks_is_named(fp32_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for options, message in (
+        ({"talker": "vllm"}, "auto, trtllm"),
+        ({"talker": "trtllm", "talker_url": "unused"}, "server of its own"),
+        ({"talker": "trtllm"}, "trtllm-serve was not found.*PATH"),
+    ):
+        with pytest.raises(CosyExportError, match=message):
+            Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", **options)
+    monkeypatch.setattr(trtllm_talker, "find_server", lambda: install(tmp_path, ""))
+    with pytest.raises(CosyExportError, match="needs talker-hf/"):
+        Synthesizer.load(fp32_bundle, "onnxruntime", "cpu", talker="trtllm")
