@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import soundfile
 
 from cosyexport.errors import BusyError, CosyExportError
+from cosyexport.http_client import direct_client
 
 PCM_RATE = 24000  # Hz, as OpenAI defines `pcm`
 TIMEOUT_S = 300
@@ -25,20 +25,11 @@ REMEDIES = {
 
 
 class SpeechApi:
-    """Spoken to directly: no proxy, and no redirect that would take the key elsewhere."""
-
     def __init__(self, url: str, api_key: str | None) -> None:
         if not url.startswith(("http://", "https://")):
             raise CosyExportError(f"--url is {url}. Give one like http://127.0.0.1:8000.")
         self.root = url.rstrip("/").removesuffix("/audio/speech").removesuffix("/v1") + "/v1"
-        self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            verify=ssl.create_default_context(),
-            timeout=TIMEOUT_S,
-            # Each request opens a connection of its own, as separate users' requests do.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,
-        )
+        self._client = direct_client(api_key, TIMEOUT_S)
 
     def close(self) -> None:
         self._client.close()

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyexport.engines.kernels.talker.packing import COLUMNS, PackedRunner, Segment
+from cosyexport.engines.kernels.talker.packing import COLUMNS, PackedTalker, Segment
 from cosyexport.runtime.cuda_graphs import upload
 from cosyexport.runtime.talker.batch import STEP_POSITIONS, Step
 from cosyexport.runtime.talker.model import TalkerModel
@@ -49,7 +49,7 @@ class _Shape(NamedTuple):
 class PackedBatch:
     """With `invariant`, every step takes the same kernels, whose result for a token depends on no other sequence."""
 
-    def __init__(self, model: TalkerModel, runner: PackedRunner, invariant: bool) -> None:
+    def __init__(self, model: TalkerModel, runner: PackedTalker, invariant: bool) -> None:
         self._model = model
         self._runner = runner
         self._invariant = invariant

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cosyexport.engines.kernels.talker.packing import PackedRunner
+from cosyexport.engines.kernels.talker.packing import PackedTalker
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.cuda_graphs import release_cached_memory
 from cosyexport.runtime.talker.batch import STEP_POSITIONS, Batch, Step
@@ -56,7 +56,7 @@ class TalkerScheduler(Worker[Generation]):
 
     def warm_up(self) -> None:
         """From another thread: capture the usual prefills, and a step of each batch size at the usual contexts."""
-        if isinstance(self.model.runner, PackedRunner):
+        if isinstance(self.model.runner, PackedTalker):
             runner = self.model.runner
             self.call(lambda: self._packed_batch(runner).warm_up()).result()
             return
@@ -117,7 +117,7 @@ class TalkerScheduler(Worker[Generation]):
 
     def _batch_for(self, generation: Generation) -> Batch:
         """In batch-invariant mode, a padded batch, and so the shape of every step, follows from the sequence alone."""
-        if isinstance(self.model.runner, PackedRunner):
+        if isinstance(self.model.runner, PackedTalker):
             return self._packed_batch(self.model.runner)
         spec = self.model.spec
         rows = spec.longest("rows")
@@ -136,7 +136,7 @@ class TalkerScheduler(Worker[Generation]):
             self._batches[key] = PaddedBatch(self.model, rows, context)
         return self._batches[key]
 
-    def _packed_batch(self, runner: PackedRunner) -> PackedBatch:
+    def _packed_batch(self, runner: PackedTalker) -> PackedBatch:
         if not isinstance(batch := self._batches.get(None), PackedBatch):
             batch = self._batches[None] = PackedBatch(self.model, runner, self._batch_invariant)
         return batch

@@ -45,7 +45,7 @@ class KernelConfig(NamedTuple):
 
 
 class FusedDecoder:
-    """A `PackedRunner`. Each kernel is compiled when it is first used, and then serves every size."""
+    """A `PackedTalker`. Each kernel is compiled when it is first used, and then serves every size."""
 
     rung = FP16_GUARDED
 

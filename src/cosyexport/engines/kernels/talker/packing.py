@@ -23,7 +23,7 @@ class Segment(NamedTuple):
 
 
 @runtime_checkable
-class PackedRunner(Protocol):
+class PackedTalker(Protocol):
     """A talker that reads and writes each sequence's own cache. `prefill` and `decode` can be captured in CUDA graphs.
 
     With `invariant`, a token's result has the same bits in every step of either kind, whatever else the step holds.
