@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.engines.kernels.talker.packing import PackedTalker
 from cosyexport.engines.runner import Runner
 from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.models.features import flow_mel
@@ -20,6 +21,7 @@ from cosyexport.runtime.acoustic.windows import WHOLE
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.request import Admission
 from cosyexport.runtime.talker import sequence
+from cosyexport.runtime.talker.packed_batch import USUAL_ROWS
 from cosyexport.runtime.talker.sampling import Stops
 from cosyexport.runtime.talker.speech_tokens import reader_of
 from cosyexport.runtime.voices.voice import Voice
@@ -38,8 +40,7 @@ def check_pipeline(
 ) -> Outcome:
     """Each output for the first utterance alone, and for all as a full batch, of which the worst is reported."""
     utterances, stages, checks = cases.samples(PIPELINE), _Stages(engine, runners["vocoder"]), []
-    # A CPU gains nothing from batches, and the graphs' own checks have covered the widest.
-    rows = runners["talker"].spec.longest("rows") if runners["talker"].device.type == "cuda" else 1
+    rows = _full_batch(runners["talker"])
     crowd = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
     blamed = {output: runner for runner in runners.values() for output in runner.spec.blamed_for}
     for output in blamed if outputs is None else outputs:
@@ -62,6 +63,12 @@ def check_pipeline(
             except SynthesisError as failure:
                 checks.append(replace(subject.failed(case, str(failure)), output=output))
     return Outcome(checks, stages.audio.get(utterances[0].label))
+
+
+def _full_batch(talker: Runner) -> int:
+    if talker.device.type != "cuda":
+        return 1  # a CPU gains nothing from batches, and the graphs' own checks have covered the widest
+    return max(talker.spec.longest("rows"), USUAL_ROWS if isinstance(talker, PackedTalker) else 1)
 
 
 def _at_once(measure: Callable[[Sample], float], utterances: Sequence[Sample]) -> float:
