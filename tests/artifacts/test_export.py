@@ -19,6 +19,8 @@ from cosyexport.artifacts.kinds import talker_folders as parts
 from cosyexport.artifacts.registry import export_graph
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import export
+from cosyexport.engines.trtllm.program import TrtLlm
+from cosyexport.errors import MachineError
 from cosyexport.files import sha256_of
 from cosyexport.validators.checks import Subject
 
@@ -130,3 +132,24 @@ def test_a_folder_that_is_no_bundle_is_left_alone(tiny_folder, tmp_path):
 )
 def test_bad_options(option, value, tmp_path):
     assert option in refused("all", "demo", "-o", tmp_path / "bundle", option, value)
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_machine_does_not_cost_the_export(tiny_folder, tmp_path, monkeypatch):
+    def full(*_):
+        raise MachineError("Memory ran out.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(parts, "check_talker_vllm", full)
+        assert "Memory ran out. The export is kept" in refused("all", tiny_folder, "-o", tmp_path / "bundle", *QUICK)
+    assert "Parity: pass" in run("verify", tmp_path / "bundle").stdout
+
+
+@pytest.mark.slow
+def test_a_trtllm_build_on_the_path_that_fails_is_reported_and_the_bundle_kept(tiny_folder, tmp_path, monkeypatch):
+    (program := tmp_path / "trtllm-build").write_text("#!/bin/sh\necho no kernel image; exit 1\n")
+    program.chmod(0o755)
+    monkeypatch.setattr(TrtLlm, "find", lambda _: TrtLlm(program, Path(sys.executable), "A GPU", "1.2.1"))
+    result = run("all", tiny_folder, "-o", tmp_path / "bundle", *QUICK, "--only", "talker-trtllm")
+    assert "tensorrt-llm: not run" in result.stdout and "no kernel image" in result.stdout
+    assert Bundle.open(tmp_path / "bundle").has("talker-trtllm")

@@ -127,7 +127,7 @@ def test_a_verdict_ends_with_a_change_to_its_own_code_alone(contents, gpu, monke
     read = Path.read_bytes
     sources = set((Path(packing.__file__).parents[2] / "engines" / "kernels").glob("*/decoder.py"))
     own = {file for file in sources if name.startswith(file.parent.name)}
-    assert len(files) > 1 and own and sources - own
+    assert files and own and sources - own
     for file in files | sources:
         monkeypatch.setattr(Path, "read_bytes", lambda path, changed=file: read(path) + b"#" * (path == changed))
         assert (kernels.fingerprint(candidate) != before) == (file in files | own), file

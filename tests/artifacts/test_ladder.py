@@ -19,7 +19,7 @@ from cosyexport.artifacts.settle import settle
 from cosyexport.commands import verify
 from cosyexport.commands.reuse import keep_engines
 from cosyexport.engines.backends import CPU
-from cosyexport.engines.onnx_runtime import OnnxRunner
+from cosyexport.engines.onnx_runtime import OnnxRunner, OnnxRuntime
 from cosyexport.engines.runner import engine_failure
 from cosyexport.errors import MachineError, ParityError
 
@@ -176,3 +176,17 @@ def test_the_references_own_error_counts_on_the_last_rung_alone(contents):
     graph = Graph(contents, FakeGpu(), "flow")
     *faster, last = graph.ladder()
     assert faster and not any(map(graph.reference_errors, faster)) and graph.reference_errors(last)
+
+
+@pytest.mark.parametrize(
+    ("overflows", "require", "on_cpu"),
+    [((), (), "not run"), ((), ("onnxruntime",), "pass"), (("source.fp32",), (), "pass")],
+)
+def test_the_cpu_is_spared_where_the_gpu_passes(contents, monkeypatch, overflows, require, on_cpu):
+    gpu = use(monkeypatch, FakeGpu(overflows=overflows))
+    monkeypatch.setattr(verify, "available_backends", lambda *_: [gpu, OnnxRuntime()])
+    if overflows:
+        contents.bundle.remove(f"engines/{gpu.key}/source.json")
+    report = verify.verify_bundle(contents, verify.Target(require=require), again=False)
+    assert {check.status for check in report.checks if check.backend == "onnxruntime"} == {on_cpu}
+    assert report.passed == (not overflows)

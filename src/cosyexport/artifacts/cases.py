@@ -19,7 +19,7 @@ from cosyexport.runtime.text.lists.rows import Row
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.validators.cases import samples
 from cosyexport.validators.cases.make import MODULES, run_utterances
-from cosyexport.validators.cases.store import PIPELINE, Sample, write_cases, write_samples
+from cosyexport.validators.cases.store import PIPELINE, Sample, write_added_cases, write_cases
 from cosyexport.validators.compare.estimator import estimator_samples
 
 
@@ -66,7 +66,7 @@ def make_cases(
                 made["talker"] = list(samples.talker(maker, TALKER_POSITIONS))
         if ESTIMATOR in needed:
             made[ESTIMATOR] = estimator_samples(reference.flow, whole[0], peaks)
-        if old is not None:
+        if old is not None and kept:
             made |= {name: old.cases.samples(name) for name, network in wanted.items() if network in kept}
             modules = tuple(f"{MODULES[network]}." for network in kept)
             peaks.values |= {name: peak for name, peak in old.cases.peaks.values.items() if name.startswith(modules)}
@@ -89,6 +89,6 @@ def add_new_cases(contents: Contents, device: torch.device) -> None:
                     for sample in contents.cases.samples(PIPELINE)
                 ]
                 made = graph_samples(contents.reference(device), {spec.name: spec}, whole)
-                write_samples(scratch / cases_file(spec.name), made[spec.name])
+                write_added_cases(scratch / cases_file(spec.name), made[spec.name])
         except CosyExportError as error:
             log.warning("The bundle goes on without the %s graph. %s", spec.name, error)

@@ -61,7 +61,7 @@ def ready_verdicts(artifacts: Sequence[Artifact]) -> dict[Artifact, Verdict]:
         _require_no_failure(verdicts)
         if missing := ", ".join(artifact.name for artifact in artifacts if artifact not in verdicts):
             log.warning("%s has not been verified here (%s). Doing that now, once.", contents.bundle.root, missing)
-            verdicts = settle_all(artifacts)
+            verdicts = settle_all(artifacts, again=False)
     _require_no_failure(verdicts)
     return verdicts
 

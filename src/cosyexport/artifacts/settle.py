@@ -66,14 +66,15 @@ class Artifact(Protocol):
         return Verdict(graph=self.name, **chosen, **vars(self.fingerprint(candidate)))
 
 
-def settle(artifact: Artifact, failed: Verdict | None = None, *, check: bool = True) -> Verdict:
+def settle(artifact: Artifact, failed: Verdict | None = None, *, again: bool = True, check: bool = True) -> Verdict:
     """Try the candidates until one passes, and record the verdict. Without `check`, until one builds.
 
     `failed` starts below a candidate that has failed elsewhere: in the whole pipeline's check.
+    Without `again`, a verdict that still holds is returned as it is.
     """
     artifact.contents.reload()
-    if reason := artifact.why_not():
-        return _not_run(artifact, reason)
+    if known := _known(artifact, again):
+        return known
     verdict = failed
     while (verdict is None or verdict.failures) and (candidates := artifact.candidates(verdict)):
         if verdict and candidates[0].stepped_down:
@@ -91,6 +92,12 @@ def settle(artifact: Artifact, failed: Verdict | None = None, *, check: bool = T
     if not check:
         return verdict
     return _record(artifact, _fall_back(artifact, verdict) if artifact.fallback and verdict.failures else verdict)
+
+
+def _known(artifact: Artifact, again: bool) -> Verdict | None:
+    if reason := artifact.why_not():
+        return _not_run(artifact, reason)
+    return None if again else artifact.current()
 
 
 def _attempt(artifact: Artifact, candidate: Candidate, check: bool, is_last: bool) -> Verdict:
@@ -134,28 +141,27 @@ def known_verdicts(artifacts: Sequence[Artifact], unwritten: Collection[str] = (
     """Of the artifacts that need no work, and depend on none that does."""
     known: dict[Artifact, Verdict] = {}
     for artifact in artifacts:
-        if artifact.name not in unwritten and all(needed in known for needed in artifact.needs):
-            reason = artifact.why_not()
-            if verdict := _not_run(artifact, reason) if reason else artifact.current():
-                known[artifact] = verdict
+        ready = artifact.name not in unwritten and all(needed in known for needed in artifact.needs)
+        if ready and (verdict := _known(artifact, again=False)):
+            known[artifact] = verdict
     return known
 
 
 def settle_all(
-    artifacts: Sequence[Artifact], *, again: bool = False, check: bool = True, exports: Mapping[str, Job] | None = None
+    artifacts: Sequence[Artifact], *, again: bool, check: bool = True, exports: Mapping[str, Job] | None = None
 ) -> dict[Artifact, Verdict]:
-    """Side by side, each as soon as it can start. A verdict that still holds is kept, unless `again`.
+    """`settle` each in a job of its own, as soon as it can start.
 
     `exports` has the jobs that have yet to write the artifacts' files, by the artifacts' names.
     """
     exports = exports or {}
-    known = {} if again or not check else known_verdicts(artifacts, exports)
+    known = {} if again else known_verdicts(artifacts, exports)
     jobs: dict[Artifact, Job] = {}
     for artifact in (artifact for artifact in artifacts if artifact not in known):
         needs = [jobs[needed] for needed in artifact.needs if needed in jobs]
         needs += [exports[artifact.name]] if artifact.name in exports else []
         name = f"The job for {artifact.name} with {artifact.backend_name}"
-        jobs[artifact] = Job(name, partial(_settle_after, artifact, check), artifact.gigabytes, needs)
+        jobs[artifact] = Job(name, partial(_settle_after, artifact, again, check), artifact.gigabytes, needs)
     everything = [*dict.fromkeys(exports.values()), *jobs.values()]
     results = dict(zip(everything, run_jobs(everything), strict=True))
     verdicts = {artifact: known.get(artifact) or results[jobs[artifact]] for artifact in artifacts}
@@ -167,5 +173,5 @@ def settle_all(
     return verdicts
 
 
-def _settle_after(artifact: Artifact, check: bool, *_results: Any) -> Verdict:
-    return settle(artifact, check=check)
+def _settle_after(artifact: Artifact, again: bool, check: bool, *_results: Any) -> Verdict:
+    return settle(artifact, again=again, check=check)

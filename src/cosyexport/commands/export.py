@@ -65,8 +65,7 @@ def exporting(export: Export) -> Iterator[Contents]:
     source = Source(
         checkpoint.name, checkpoint.is_hub_id and not export.swaps, checkpoint.revision, checkpoint.hashes()
     )
-    tools = tool_versions() | {"exporter": source_digest(EXPORTER_SOURCES)[:12]}
-    with stage_bundle(export.destination, source, export.options.to_json(), tools) as bundle:
+    with stage_bundle(export.destination, source, export.options.to_json(), exporter_versions()) as bundle:
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
         old = open_previous(export.destination)
@@ -75,6 +74,10 @@ def exporting(export: Export) -> Iterator[Contents]:
         if old is not None:
             _take_over(old, contents, kept)
         yield contents
+
+
+def exporter_versions() -> dict[str, str]:
+    return tool_versions() | {"exporter": source_digest(EXPORTER_SOURCES)[:12]}
 
 
 def _check_apart(checkpoint: Checkpoint, destination: Path) -> None:

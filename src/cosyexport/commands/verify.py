@@ -61,7 +61,7 @@ def build_bundle(contents: Contents, target: Target) -> None:
     with contents.settling():
         add_new_cases(contents, backend.device)
         artifacts = all_artifacts(contents, [backend], target.trtllm_build)
-        verdicts = settle_all([a for a in artifacts if isinstance(a, Engine | TrtLlmEngine)], check=False)
+        verdicts = settle_all([a for a in artifacts if isinstance(a, Engine | TrtLlmEngine)], again=True, check=False)
     for check in (check for verdict in verdicts.values() for check in verdict.checks):
         log.info("%s engine: not run. %s", check.graph, check.reason)
     log.info("All that %s needs is up to date.", backend)

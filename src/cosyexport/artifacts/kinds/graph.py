@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -64,12 +65,12 @@ class Engine(Artifact):
         )
         self._stem = f"engines/{backend.key}/{spec.name}"
 
+    @abstractmethod
     def files(self, rung: Rung) -> list[str]:
         """The ONNX file in the bundle, then those that it refers to; none if the rung has not been exported."""
-        raise NotImplementedError
 
-    def cases_sha256(self, candidate: Candidate) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def cases_sha256(self, candidate: Candidate) -> str: ...
 
     def ladder(self) -> list[Rung]:
         return list(self.spec.ladder)
@@ -102,26 +103,24 @@ class Engine(Artifact):
         return plan if self.contents.bundle.has(plan) else None
 
     def candidates(self, failed: Verdict | None) -> list[Candidate]:
-        """Generic kernels need no export and no build, so they come before the next rung."""
+        """It starts where it passed last time. Generic kernels need no build, so they come before the next rung."""
         kernels = (False, True) if self.spec.specialized and self.backend.specializes else (False,)
-        forms = [(rung.name, generic) for rung in self.ladder() for generic in kernels]
+        every = [Candidate(rung=rung.name, generic_kernels=generic) for rung in self.ladder() for generic in kernels]
         earlier = failed or self.recorded()
-        if earlier is None or (earlier.rung, earlier.generic_kernels) not in forms:
-            return [Candidate(rung=rung, generic_kernels=generic) for rung, generic in forms]
-        reasons = earlier.stepped_down
-        left = forms[forms.index((earlier.rung, earlier.generic_kernels)) :]
-        edited = earlier.edited or (not failed and self._was_edited(earlier))
-        if edited:
-            left = left[:1]
+        if earlier is None:
+            return every
+        form = Candidate(rung=earlier.rung, generic_kernels=earlier.generic_kernels)
+        if form not in every:
+            return [] if failed else every
+        below = every[every.index(form) + 1 :]
         if failed:
-            reasons = failed.reasons_to_leave()
-            left = [form for form in left[1:] if failed.plan or form[0] != failed.rung]
-        elif earlier.passed is False and not edited:
-            reasons = []
-            left = forms
-        return [Candidate(rung=r, generic_kernels=g, edited=edited, stepped_down=reasons) for r, g in left]
+            below = [other for other in below if not failed.edited and (failed.plan or other.rung != failed.rung)]
+            return [replace(other, stepped_down=failed.reasons_to_leave()) for other in below]
+        if earlier.edited or self._has_changed_since(earlier):
+            return [replace(form, edited=True, stepped_down=earlier.stepped_down)]
+        return every if earlier.passed is False else [replace(form, stepped_down=earlier.stepped_down), *below]
 
-    def _was_edited(self, earlier: Verdict) -> bool:
+    def _has_changed_since(self, earlier: Verdict) -> bool:
         files = self.files(self.spec.rung(earlier.rung))
         return bool(files) and self.contents.digest(files) != earlier.graph_sha256
 

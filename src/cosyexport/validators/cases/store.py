@@ -27,17 +27,22 @@ class Sample:
     label: str = ""
 
 
-def write_samples(file: Path, samples: Sequence[Sample]) -> None:
+def _write_samples(file: Path, samples: Sequence[Sample], metadata: dict[str, str] | None = None) -> None:
     tensors = {f"{n}/{k}": v.cpu().contiguous().clone() for n, s in enumerate(samples) for k, v in s.tensors.items()}
     file.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, file, {"labels": json.dumps([sample.label for sample in samples])})
+    save_file(tensors, file, metadata)
+
+
+def write_added_cases(file: Path, samples: Sequence[Sample]) -> None:
+    """For a graph that joins a bundle later. The file holds its own labels, so that no other file changes."""
+    _write_samples(file, samples, {"labels": json.dumps([sample.label for sample in samples])})
 
 
 def write_cases(
     folder: Path, samples: Mapping[str, Sequence[Sample]], peaks: Peaks, utterances_sha256: str = ""
 ) -> None:
     for graph, some in samples.items():
-        write_samples(folder / f"{graph}.safetensors", some)
+        _write_samples(folder / f"{graph}.safetensors", some)
     labels = {graph: [sample.label for sample in some] for graph, some in samples.items()}
     index = {"labels": labels, "peaks": peaks.values, "utterances_sha256": utterances_sha256}
     (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
@@ -59,7 +64,6 @@ class Cases:
             for key in file.keys():  # noqa: SIM118 - it is no dict
                 number, name = key.split("/")
                 tensors[int(number)][name] = file.get_tensor(key)
-            # The index lacks a graph that `build` has added, and the first release's files have no labels.
             labels = self._index["labels"].get(graph) or json.loads(file.metadata()["labels"])
         return [Sample(tensors[n], label) for n, label in enumerate(labels)]
 
