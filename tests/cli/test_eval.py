@@ -11,12 +11,14 @@ import torch
 from huggingface_hub import hf_hub_download
 from user_commands import refused, run
 
-from cosyexport import CosyExportError, Synthesizer
+from cosyexport import Synthesizer
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.evaluation.error_rate import count_errors
 from cosyexport.evaluation.whisper import Whisper
 from cosyexport.models.features import ENCODER_RATE, resample
 from cosyexport.runtime.voices.audio import read_audio, write_audio
+
+pytestmark = pytest.mark.slow
 
 ASR = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -29,19 +31,14 @@ SAID = {
 
 @pytest.fixture(scope="module")
 def whisper():
-    try:
-        return Whisper(ASR, torch.device("cpu"))
-    except CosyExportError as error:
-        pytest.skip(str(error))
+    return Whisper(ASR, torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
 def speech(whisper, tmp_path_factory):
-    piper = pytest.importorskip("piper")
-    try:
-        voice = piper.PiperVoice.load(*(hf_hub_download(PIPER[0], PIPER[1] + suffix) for suffix in ("", ".json")))
-    except OSError as error:
-        pytest.skip(f"Cannot download {PIPER[0]}: {error}")
+    import piper
+
+    voice = piper.PiperVoice.load(*(hf_hub_download(PIPER[0], PIPER[1] + suffix) for suffix in ("", ".json")))
     folder, same_every_time = tmp_path_factory.mktemp("speech"), piper.SynthesisConfig(noise_scale=0, noise_w_scale=0)
     for name, text in SAID.items():
         with wave.open(str(folder / f"{name}.wav"), "wb") as file:

@@ -14,7 +14,7 @@ from cosyexport.runtime.text.language import likeliest_language, script_of
 from cosyexport.runtime.text.normalize import normalize_sentences
 from cosyexport.runtime.text.sentences import TAG
 
-SCORING_VERSION = 1  # results of different versions are not compared
+SCORING_VERSION = 2  # a baseline of an earlier version is scored again before it is compared
 BY_CHARACTER = "zh", "ja", "ko"
 SURE_OF_A_ROW = 0.999  # one short sentence misleads easily; below this, the whole list decides
 

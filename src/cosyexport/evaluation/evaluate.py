@@ -61,7 +61,8 @@ def evaluate(setup: Setup, job: Evaluation) -> Result:
     folder.begin({row: digest(scorer.tasks[row.name], row.seed) for row in scorer.languages})
     outcome = _as_they_are(rows) if job.ground_truth else speak_rows(setup, rows, folder.audio, job.delivery)
     scores = scorer.score_all(outcome)
-    summary, changes = summarize(scores), baseline.changes(scores) if baseline else {}
+    summary = summarize(scores)
+    changes = baseline.changes(scores) if baseline else {}
     breaches = list(job.thresholds.breaches(summary, changes))
     result = Result(scorer.judges, run, summary, changes, breaches, scores, outcome.failed)
     write_atomically(folder.result, result.to_json())
@@ -101,7 +102,9 @@ def _task(row: Row, language: str) -> str:
 
 class _Scorer:
     def __init__(self, setup: Setup, job: Evaluation, folder: EvalFolder, rows: list[Row]) -> None:
-        self._setup, self._job, self._folder = setup, job, folder
+        self._setup = setup
+        self._job = job
+        self._folder = folder
         languages = [job.language] * len(rows) if job.language else languages_of([row.text for row in rows])
         self.languages = dict(zip(rows, languages, strict=True))
         self.tasks = {row.name: _task(row, language) for row, language in self.languages.items()}
@@ -113,10 +116,12 @@ class _Scorer:
 
     def score_all(self, outcome: ListOutcome) -> list[Score]:
         """Rows that cannot be scored join the outcome's failures."""
-        scores, ready = [], {*outcome.made, *outcome.skipped}
+        scores = []
+        ready = {*outcome.made, *outcome.skipped}
         for row in bar([row for row in self.languages if row in ready], "Scoring", unit="row"):
             try:
-                wanted, wave = self._setup.frontend.voice(row.voice).speaker, self._wave(row)
+                wanted = self._setup.frontend.voice(row.voice).speaker
+                wave = self._wave(row)
             except CosyExportError as error:
                 outcome.fail(row.line, str(error))
             else:
@@ -141,7 +146,8 @@ class _Scorer:
         language = self.languages[row]
         key = digest(hashlib.sha256(wave.numpy().tobytes()).hexdigest(), self._whisper.sha256, language)
         heard = self._folder.transcript(row, key, lambda: self._whisper(wave, language))
-        errors, plain = count_errors(row.text, heard, language), count_plain_errors(row.text, heard, language)
+        errors = count_errors(row.text, heard, language)
+        plain = count_plain_errors(row.text, heard, language)
         speakers = torch.from_numpy(self._encoders.speaker(wave)), torch.from_numpy(wanted)
         similarity = float(torch.cosine_similarity(*speakers, dim=0).nan_to_num())
         about = row.name, row.line, self.tasks[row.name], language, row.text, heard, len(wave) / ENCODER_RATE

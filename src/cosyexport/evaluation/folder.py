@@ -18,8 +18,11 @@ RUN, RESULT = "run.json", "result.json"
 class EvalFolder:
     def __init__(self, root: Path, run: dict[str, Any]) -> None:
         """`run` is what decides the audio of every row: the bundle, the back end and the options."""
-        self.audio, self.result = root / "audio", root / RESULT
-        self._root, self._run, self._transcripts = root, run, root / "transcripts"
+        self.audio = root / "audio"
+        self.result = root / RESULT
+        self._root = root
+        self._run = run
+        self._transcripts = root / "transcripts"
         earlier = _read(root / RUN)
         if not earlier and root.is_dir() and any(root.iterdir()):
             raise CosyExportError(f"{root} is not empty and holds no evaluation. Give another folder to -o.")

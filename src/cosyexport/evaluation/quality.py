@@ -5,14 +5,18 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import msgspec
+
 from cosyexport.errors import CosyExportError
-from cosyexport.evaluation.error_rate import BY_CHARACTER, SCORING_VERSION, Errors
+from cosyexport.evaluation.error_rate import BY_CHARACTER, SCORING_VERSION, Errors, count_errors
+from cosyexport.files import decode_text
 from cosyexport.progress import log
+from cosyexport.tables import columns
 
 SIMILARITY_NOTE = (
     "Similarity is the cosine of the checkpoint's own CAM++ speaker vectors, on which the model is conditioned. "
@@ -68,7 +72,8 @@ def summarize(scores: Sequence[Score]) -> dict[str, Summary]:
 
 
 def _summary(scores: list[Score]) -> Summary:
-    errors, length = sum(score.errors.total for score in scores), sum(score.errors.length for score in scores)
+    errors = sum(score.errors.total for score in scores)
+    length = sum(score.errors.length for score in scores)
     return Summary(
         "CER" if scores[0].language in BY_CHARACTER else "WER",
         len(scores),
@@ -97,17 +102,15 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> Baseline:
         try:
-            data = json.loads(path.read_bytes())
-            scores = [Score(**row | {"errors": Errors(**row["errors"])}) for row in data["rows"]]
-            if not all(math.isfinite(score.error_percent + score.campplus_similarity) for score in scores):
-                raise ValueError("a score is not a number")
-            summarize(scores)
-            return cls(path, Judges(**data["judges"]), scores)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
+            result = msgspec.json.decode(decode_text(path.read_bytes(), path), type=Result)
+        except (OSError, msgspec.DecodeError) as error:
+            cause = getattr(error, "strerror", error)
             raise CosyExportError(
                 f"{path}: cannot read the baseline ({cause}). Give the result.json of an earlier `cosyexport eval`."
             ) from error
+        if not 0 < result.judges.scoring_version < SCORING_VERSION:
+            return cls(path, result.judges, result.rows)
+        return cls(path, replace(result.judges, scoring_version=SCORING_VERSION), list(map(_scored_again, result.rows)))
 
     def check_comparable(self, judges: Judges, tasks: Mapping[str, str]) -> None:
         """`tasks` holds each row's `task_sha256` by its name."""
@@ -135,6 +138,12 @@ class Baseline:
             )
             for language in new
         }
+
+
+def _scored_again(score: Score) -> Score:
+    """An earlier version read numbers out differently. The row holds all that is needed to count anew."""
+    errors = count_errors(score.text, score.heard, score.language)
+    return replace(score, errors=errors, error_percent=errors.percent)
 
 
 @dataclass(frozen=True)
@@ -187,13 +196,15 @@ class Result:
 
 
 def table(result: Result) -> str:
-    lines = [f"{'Language':<10}{'Rows':>6}{'Errors':>13}{'Pooled':>9}{'Plain':>9}{'CAM++ similarity':>18}"]
+    rows = [["Language", "Rows", "Errors", "Pooled", "Plain", "CAM++ similarity"]]
     for language, now in result.summary.items():
-        rates = f"{now.metric} {now.error_percent:.2f}%".rjust(13)
-        rates += f"{now.pooled_error_percent:>8.2f}%{now.plain_error_percent:>8.2f}%"
-        lines.append(f"{language:<10}{now.rows:>6}{rates}{now.campplus_similarity:>18.4f}")
+        rates = (
+            f"{now.metric} {now.error_percent:.2f}%",
+            f"{now.pooled_error_percent:.2f}%",
+            f"{now.plain_error_percent:.2f}%",
+        )
+        rows.append([language, str(now.rows), *rates, f"{now.campplus_similarity:.4f}"])
         if change := result.changes.get(language):
-            lines.append(
-                f"{'  change':<10}{change.rows:>6}{change.error_rise:>+12.2f}{0 - change.similarity_drop:>+37.4f}"
-            )
-    return "\n".join([*lines, f"Transcribed by {result.judges.asr}. {result.note}"])
+            similarity = f"{0 - change.similarity_drop:+.4f}"
+            rows.append([f"{language} change", str(change.rows), f"{change.error_rise:+.2f}", "", "", similarity])
+    return f"{columns(rows)}\nTranscribed by {result.judges.asr}. {result.note}"

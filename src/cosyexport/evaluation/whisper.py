@@ -29,7 +29,9 @@ class Whisper:
     """A folder or a Hub id. It is fetched and checked at once, and loaded when it first listens."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device, self._folder = name, device, _fetch(name)
+        self.name = name
+        self._device = device
+        self._folder = _fetch(name)
         weights = sorted(file for pattern in WEIGHTS for file in self._folder.glob(pattern))
         if not weights or self._config("config.json").get("model_type") != "whisper":
             raise CosyExportError(f"{name} is not a Whisper model in safetensors. Give one, as openai/whisper-small.")
@@ -89,7 +91,8 @@ def _quiet_transformers() -> Iterator[None]:
     """It warns of its own defaults for every recording."""
     from transformers.utils import logging
 
-    before, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    before = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

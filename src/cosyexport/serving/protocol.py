@@ -14,11 +14,11 @@ from starlette.responses import JSONResponse
 from cosyexport.errors import BusyError, CosyExportError, SynthesisError
 from cosyexport.progress import log
 from cosyexport.runtime.acoustic.sample_rate import MAX_RATE, MIN_RATE
+from cosyexport.runtime.text.prompts import MAX_INSTRUCTION_CHARACTERS
 from cosyexport.serving.voices import VoiceConflictError
 
 MAX_TOKENS = 2048  # for each piece of the text, as in vllm-omni
 MAX_SHORT_TEXT = 2000  # characters of a name or a transcript
-MAX_INSTRUCTION_CHARACTERS = 4096  # OpenAI's limit
 MESSAGE_TYPES = "session.config", "input.text"  # pydantic puts a message's type before its fields
 CLIENT_GONE = 499  # nginx's status for it; only the log and the metrics see it
 SPARE_PUNCTUATION = 10_000

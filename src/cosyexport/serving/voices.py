@@ -21,7 +21,7 @@ from cosyexport.runtime.voices.frontend import MAX_NAMES_SHOWN
 from cosyexport.runtime.voices.named import SUFFIX
 from cosyexport.runtime.voices.voice import Voice, save_voice
 from cosyexport.serving.settings import Settings
-from cosyexport.speaking.text_input import read_text_file
+from cosyexport.speaking.text_input import read_transcript
 from cosyexport.speaking.utterance import Setup
 
 DEFAULT_VOICE = "default"  # vllm-omni's name for "no choice"
@@ -208,7 +208,7 @@ class VoiceCatalog:
         file_stats = _file_stats(files)  # first, so that a write during the reading shows next time
         upload = _read_upload_details(files.source)
         try:
-            transcript = read_text_file(files.transcript) if files.transcript and not upload else None
+            transcript = read_transcript(files.transcript) if files.transcript and not upload else None
             return _Loaded(file_stats, self.encode(str(files.source), transcript), upload)
         except CosyExportError as error:
             if str(files.source) in str(error):

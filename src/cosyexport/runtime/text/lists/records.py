@@ -69,8 +69,11 @@ def key_of(label: str) -> str:
 
 def _json_document(text: str) -> list[tuple[int, str]]:
     """Each object with its line, if `text` is whole objects however they are laid out: in an array, or indented."""
-    decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
-    objects, at, line = [], 0, 1
+    decoder = json.JSONDecoder()
+    between = re.compile(r"[\s,\[\]]*")
+    objects = []
+    at = 0
+    line = 1
     while (start := between.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, end = decoder.raw_decode(text, start)
@@ -79,7 +82,8 @@ def _json_document(text: str) -> list[tuple[int, str]]:
         if not isinstance(value, dict):
             return []
         objects.append((line + text.count("\n", at, start), text[start:end]))
-        at, line = end, line + text.count("\n", at, end)
+        line += text.count("\n", at, end)
+        at = end
     return objects
 
 
