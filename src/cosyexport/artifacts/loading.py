@@ -7,6 +7,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -81,8 +82,8 @@ def load_runtime(
         if talker == "trtllm":
             remote = stack.enter_context(trtllm_talker(contents, frontend, chosen.device, talker_timeout))
         elif talker_url is not None:
-            options = {"model": talker_model, "api_key": talker_api_key}
-            remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options, timeout=talker_timeout)
+            options: dict[str, Any] = {"model": talker_model, "api_key": talker_api_key, "timeout": talker_timeout}
+            remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options)
         runners, sampler = _open(verdicts)
         pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
         log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
