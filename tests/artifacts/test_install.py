@@ -163,3 +163,17 @@ def test_only_the_parts_that_the_bundle_has_are_touched(bundle, model):
     assert all((model / name).exists() for name in (FP32, *PLANS, "vllm/config.json"))
     bundle.remove(["talker-vllm"])
     assert "nothing to install" in install(bundle.root, model).output
+
+
+def test_a_folder_that_vllm_omni_would_not_recognise_is_warned_of(fp16_bundle, model):
+    assert "only by `cosyvoice3`" in install(fp16_bundle, model).output
+    (model.parent / "Fun-CosyVoice3-anna").symlink_to(model)
+    assert "only by `cosyvoice3`" not in install(fp16_bundle, model.parent / "Fun-CosyVoice3-anna").output
+
+
+def test_cosyvoice_2_is_told_which_vllm_it_needs(cosyvoice2_bundle, tiny2_folder, tmp_path):
+    for name in ("llm.pt", "flow.pt", "hift.pt"):
+        (tmp_path / name).symlink_to(tiny2_folder / name)
+    output = install(cosyvoice2_bundle, tmp_path).output
+    assert "0.9.0 or 0.11.0" in output
+    assert "only by `cosyvoice3`" not in output

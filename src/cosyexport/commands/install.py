@@ -23,7 +23,9 @@ from cosyexport.files import disk_errors, flush_to_disk, real_folder, sha256_of
 from cosyexport.profiles.estimator import EVERY_FILE, PREFIX, EstimatorFile
 from cosyexport.progress import log, step
 
-TALKER, VLLM = "talker-vllm", "vllm"  # in a bundle, and in a model folder
+TALKER = "talker-vllm"  # in a bundle
+VLLM = "vllm"  # the same in a model folder
+OMNI_NAME = "cosyvoice3"
 KEPT_SUFFIX = ".before-cosyexport"
 STAGING_PREFIX = ".cosyexport-install-"
 FLOW_EXPORTS = f"{PREFIX}*onnx", "flow.encoder.*.zip"  # the second is what the original's `load_jit` reads
@@ -40,7 +42,8 @@ class Installation:
 
 def install_bundle(contents: Contents, into: Path) -> Installation:
     """Nothing is deleted, and a failure leaves the folder as it was."""
-    bundle, folder = contents.bundle, real_folder(into)
+    bundle = contents.bundle
+    folder = real_folder(into)
     sources = _sources(bundle)
     _check_weights(contents, folder)
     _check_verified(bundle)
@@ -50,6 +53,7 @@ def install_bundle(contents: Contents, into: Path) -> Installation:
         kept = {name: _kept_name(folder, name) for name in outdated}
         _exchange(bundle, folder, new, kept)
     _warn_of_consumers(folder, sources)
+    _warn_of_vllm(into, sources, contents.dims.family)
     _warn_of_other_exports(folder, sources)
     return Installation([*new], [name for name in sources if name not in new], kept)
 
@@ -77,7 +81,7 @@ def _check_weights(contents: Contents, folder: Path) -> None:
                 raise CosyExportError(
                     f"{path} does not hold the weights of {contents.bundle.root}, so the installed files would not "
                     f"match the rest of the model. Export a bundle from this folder, or first put the bundle's "
-                    f"checkpoint there as {path.name}."
+                    f"weights there as {path.name}: docs/model-folder.md shows how."
                 )
 
 
@@ -88,8 +92,8 @@ def _has_weights(contents: Contents, network: str, path: Path) -> bool:
             return True
     except OSError as error:
         raise CosyExportError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
-    theirs, ours = read_network(path, network, contents.dims), contents.weights(network)
-    return all(torch.equal(theirs[name].float(), tensor.float()) for name, tensor in ours.items())
+    theirs = read_network(path, network, contents.dims)
+    return all(torch.equal(theirs[name].float(), ours.float()) for name, ours in contents.weights(network).items())
 
 
 def _check_verified(bundle: Bundle) -> None:
@@ -172,7 +176,8 @@ def _rename_all(moves: Sequence[tuple[Path, Path]]) -> None:
 
 
 def _warn_of_consumers(folder: Path, sources: Mapping[str, str]) -> None:
-    fp32, fp16 = EstimatorFile("fp32").name, EstimatorFile("fp16").name
+    fp32 = EstimatorFile("fp32").name
+    fp16 = EstimatorFile("fp16").name
     if fp32 not in sources:
         return
     log.warning(
@@ -186,6 +191,20 @@ def _warn_of_consumers(folder: Path, sources: Mapping[str, str]) -> None:
             "This bundle has no %s. vllm-omni, which runs CosyVoice 3, would download the stock one and ignore a "
             "fine-tune: for it, set COSYVOICE3_ESTIMATOR_ONNX=%s.",
             *(fp16, folder.absolute() / fp32),
+        )
+
+
+def _warn_of_vllm(into: Path, sources: Mapping[str, str], family: int) -> None:
+    name = into.absolute().name.lower().replace("-", "").replace("_", "")
+    if family == 3 and sources.keys() - {VLLM} and OMNI_NAME not in name:
+        log.warning(
+            "vllm-omni recognises this model only by `%s` in its folder's name. For it, rename or link %s.",
+            *(OMNI_NAME, into),
+        )
+    if family == 2 and VLLM in sources:
+        log.warning(
+            "For load_vllm=True, use the vLLM that the original pins, 0.9.0 or 0.11.0: "
+            "its CosyVoice2ForCausalLM does not import on 0.32."
         )
 
 
