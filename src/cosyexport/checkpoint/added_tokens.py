@@ -9,8 +9,10 @@ from tokenizers import AddedToken
 
 from cosyexport.checkpoint.integrity import damaged, read_json
 
-CONFIG, FAST_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
-OLD_IDS, OLD_ROLES = "added_tokens.json", "special_tokens_map.json"
+CONFIG = "tokenizer_config.json"
+FAST_TOKENIZER = "tokenizer.json"
+OLD_IDS = "added_tokens.json"
+OLD_ROLES = "special_tokens_map.json"
 DECLARING_FILES = (CONFIG, FAST_TOKENIZER, OLD_IDS, OLD_ROLES)
 END_OF_TEXT = "<|endoftext|>"
 # In the order in which transformers adds them, with Qwen2's defaults.

@@ -11,6 +11,8 @@ Shapes = dict[str, tuple[int, ...]]
 TEXT_EMBEDDING = "llm.model.model.embed_tokens.weight"
 TEXT_HEAD = "llm.model.lm_head.weight"  # Qwen's own head, which speech never uses
 MARKER_EMBEDDING = "llm_embedding.weight"  # sos and task, where they are not rows of the speech embedding
+SPEECH_EMBEDDING = "speech_embedding.weight"
+SPEECH_HEAD = "llm_decoder.weight"
 HEAD_BIAS = "llm_decoder.bias"
 MAGNITUDE = "parametrizations.weight.original0"
 DIRECTION = "parametrizations.weight.original1"
@@ -69,8 +71,8 @@ def _talker(dims: ModelDims) -> Shapes:
         shapes[HEAD_BIAS] = (talker.head_size,)
     return shapes | {
         "llm.model.model.norm.weight": (talker.width,),
-        "llm_decoder.weight": (talker.head_size, talker.width),
-        "speech_embedding.weight": (talker.head_size, talker.width),
+        SPEECH_HEAD: (talker.head_size, talker.width),
+        SPEECH_EMBEDDING: (talker.head_size, talker.width),
     }
 
 

@@ -65,7 +65,8 @@ def _mel(root: Section) -> MelDims:
 
 def _talker(llm: Section, qwen: Section, family: Family) -> TalkerDims:
     _check_plain_qwen(qwen)
-    width, speech_tokens = qwen.integer("hidden_size", 4096), llm.integer("speech_token_size")
+    width = qwen.integer("hidden_size", 4096)
+    speech_tokens = llm.integer("speech_token_size")
     for key in ("llm_input_size", "llm_output_size"):
         llm.agrees(key, width, f"`hidden_size` in {QWEN_CONFIG}")
     heads, kv_heads, head_dim = _talker_heads(qwen, width)

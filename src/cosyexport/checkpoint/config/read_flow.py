@@ -18,7 +18,8 @@ CONFORMER_FRAME_BLOCKS = 4
 
 
 def read_flow(root: Section, family: Family, speech_tokens: int, mel: MelDims) -> FlowDims:
-    flow, has_dit = root.section("flow", family.flow_class), family.flow_class.endswith("DiT")
+    flow = root.section("flow", family.flow_class)
+    has_dit = family.flow_class.endswith("DiT")
     decoder = flow.section("decoder", "CausalConditionalCFM")
     solver = decoder.section("cfm_params", "DictConfig").section("content")
     solver.only("solver", "euler", default="euler")

@@ -18,7 +18,9 @@ UNSUPPORTED = "Export a checkpoint that was trained with the released architectu
 
 class Section:
     def __init__(self, file: Path, values: dict[str, Any], prefix: str = "", root: Section | None = None) -> None:
-        self.file, self.values, self.prefix = file, values, prefix
+        self.file = file
+        self.values = values
+        self.prefix = prefix
         self.root: Section = root or self
         self._read: set[str] = set()
 

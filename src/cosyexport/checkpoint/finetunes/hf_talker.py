@@ -11,14 +11,15 @@ from torch import Tensor
 from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
 from cosyexport.checkpoint.config.read import read_qwen_settings
 from cosyexport.checkpoint.finetunes.widened import is_widened, narrowed
-from cosyexport.checkpoint.shapes import HEAD_BIAS, MARKER_EMBEDDING, TEXT_EMBEDDING
+from cosyexport.checkpoint.shapes import HEAD_BIAS, MARKER_EMBEDDING, SPEECH_EMBEDDING, SPEECH_HEAD, TEXT_EMBEDDING
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
 
 HF_CONFIG = "config.json"
 QWEN = "llm.model."  # where the original keeps its Qwen2ForCausalLM
-EMBEDDING, HEAD, BIAS = "model.embed_tokens.weight", "lm_head.weight", "lm_head.bias"
-SPEECH_EMBEDDING, SPEECH_HEAD = "speech_embedding.weight", "llm_decoder.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+BIAS = "lm_head.bias"
 SAME_MODEL = "Give the checkpoint that it was converted from as MODEL."
 
 

@@ -14,6 +14,7 @@ import math
 import torch
 from torch import Tensor
 
+from cosyexport.checkpoint.finetunes.hf_talker import HEAD
 from cosyexport.exporters.talker_folders import qwen
 from cosyexport.models.joint_vocab import JointVocab
 
@@ -26,21 +27,21 @@ GAINS = {torch.float32: (-14, 26), torch.bfloat16: (-14, 26), torch.float16: (-8
 
 def add_head_bias(tensors: dict[str, Tensor], bias: Tensor, vocab: JointVocab, guard_value: float) -> None:
     """Append the layer to the widened model's `tensors`. Its guard channel is the first past the talker's width."""
-    talker, guard, channel = vocab.talker, vocab.talker.width, vocab.talker.width + 1
+    talker = vocab.talker
+    guard = vocab.talker.width
+    channel = vocab.talker.width + 1
     first = "model.layers.0."
     layer = {
         name.removeprefix(first): torch.zeros_like(tensor) for name, tensor in tensors.items() if name.startswith(first)
     }
-    low, high = GAINS[tensors[qwen.HEAD].dtype]
-    gains, step = (
-        torch.logspace(low, high, UNITS, base=2, dtype=torch.float64),
-        math.log(2) * (high - low) / (UNITS - 1),
-    )
+    low, high = GAINS[tensors[HEAD].dtype]
+    gains = torch.logspace(low, high, UNITS, base=2, dtype=torch.float64)
+    step = math.log(2) * (high - low) / (UNITS - 1)
     layer["post_attention_layernorm.weight"][guard] = 1 / guard_value
     layer["mlp.gate_proj.weight"][:UNITS, guard] = -gains
     layer["mlp.up_proj.weight"][:UNITS, guard] = gains
     layer["mlp.down_proj.weight"][channel, :UNITS] = -gains * step / INTEGRAL * SHARE_OF_RMS
     tensors |= {f"model.layers.{talker.layers}.{name}": tensor for name, tensor in layer.items()}
     tensors[qwen.FINAL_NORM][channel] = 1 / SHARE_OF_RMS
-    tensors[qwen.HEAD][:, channel] = bias[: talker.speech_tokens].float().mean()
-    tensors[qwen.HEAD][vocab.offset : vocab.end, channel] = bias
+    tensors[HEAD][:, channel] = bias[: talker.speech_tokens].float().mean()
+    tensors[HEAD][vocab.offset : vocab.end, channel] = bias

@@ -40,7 +40,8 @@ def write_talker_hf(
 
 def _with_speech_tokens(tokenizer: Tokenizer, vocab: JointVocab) -> Tokenizer:
     """A copy that spells the speech tokens. They are not special: servers drop special tokens from their output."""
-    joint, names = Tokenizer.from_str(tokenizer.to_str()), vocab.names()
+    joint = Tokenizer.from_str(tokenizer.to_str())
+    names = vocab.names()
     joint.add_tokens([AddedToken(name, normalized=False, special=False) for name in names])
     if [joint.token_to_id(name) for name in names] != list(range(vocab.offset, vocab.offset + len(names))):
         raise CosyExportError(

@@ -12,19 +12,19 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
+from cosyexport.checkpoint.finetunes.hf_talker import EMBEDDING, HEAD, QWEN
+from cosyexport.checkpoint.shapes import SPEECH_HEAD
 from cosyexport.errors import CosyExportError
 from cosyexport.models.joint_vocab import JointVocab, metadata_name
 from cosyexport.models.talker import embedding_tables
 from cosyexport.models.vocabulary import END_OF_PROMPT
 
-EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-QWEN_PREFIX = "llm.model."  # where the checkpoint keeps its Qwen2ForCausalLM
-SPEECH_EMBEDDING, SPEECH_HEAD = "speech_embedding.weight", "llm_decoder.weight"
+FINAL_NORM = "model.norm.weight"
 
 
 def body(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """The layers and the final norm under their transformers names, not copied."""
-    named = {key.removeprefix(QWEN_PREFIX): tensor for key, tensor in weights.items()}
+    named = {key.removeprefix(QWEN): tensor for key, tensor in weights.items()}
     return {name: tensor for name, tensor in named.items() if name.startswith("model.layers.") or name == FINAL_NORM}
 
 
@@ -38,8 +38,9 @@ def joint_tables(weights: dict[str, Tensor], vocab: JointVocab, width: int, dtyp
     Columns past the talker's own width are zero. Each text or padding row of the head is the mean of the speech
     tokens' rows, so its logit is their mean logit and never the largest. A row of zeros could win.
     """
-    own, speech = vocab.talker.width, slice(vocab.offset, vocab.end)
-    text = weights[QWEN_PREFIX + EMBEDDING][: vocab.offset]
+    own = vocab.talker.width
+    speech = slice(vocab.offset, vocab.end)
+    text = weights[QWEN + EMBEDDING][: vocab.offset]
     embedding, head = (torch.zeros(vocab.rows, width, dtype=dtype) for _ in range(2))
     embedding[: len(text), :own] = text
     embedding[vocab.offset : vocab.offset + vocab.talker.speech_rows, :own] = embedding_tables(weights)["speech"]

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import TalkerDims
+from cosyexport.checkpoint.finetunes.hf_talker import EMBEDDING, HEAD
 from cosyexport.checkpoint.shapes import HEAD_BIAS
 from cosyexport.exporters.talker_folders import qwen
 from cosyexport.exporters.talker_folders.head_bias import UNITS, add_head_bias
@@ -47,21 +48,24 @@ def guarded_dims(talker: TalkerDims) -> TalkerDims:
 
 def guarded_tensors(weights: dict[str, Tensor], vocab: JointVocab, dtype: torch.dtype) -> dict[str, Tensor]:
     """Every tensor of the model that `guarded_dims` describes, under its transformers name."""
-    talker, wide = vocab.talker, guarded_dims(vocab.talker)
+    talker = vocab.talker
+    wide = guarded_dims(vocab.talker)
     tensors = {name: _widen(name, tensor, talker, wide, dtype) for name, tensor in qwen.body(weights).items()}
     tensors |= qwen.joint_tables(weights, vocab, wide.width, dtype)
-    guard, value = talker.width, guard_value(talker)
-    tensors[qwen.EMBEDDING][:, guard] = value
+    guard = talker.width
+    value = guard_value(talker)
+    tensors[EMBEDDING][:, guard] = value
     tensors[qwen.FINAL_NORM][guard] = GUARD_GAIN
-    tensors[qwen.HEAD][:, guard] = -DEPTH[dtype] / (GUARD_GAIN * value)
-    tensors[qwen.HEAD][vocab.offset : vocab.end, guard] = 0
+    tensors[HEAD][:, guard] = -DEPTH[dtype] / (GUARD_GAIN * value)
+    tensors[HEAD][vocab.offset : vocab.end, guard] = 0
     if talker.head_bias:
         add_head_bias(tensors, weights[HEAD_BIAS], vocab, value)
     return tensors
 
 
 def _widen(name: str, tensor: Tensor, talker: TalkerDims, wide: TalkerDims, dtype: torch.dtype) -> Tensor:
-    channels, units = wide.width - talker.width, wide.mlp_width - talker.mlp_width
+    channels = wide.width - talker.width
+    units = wide.mlp_width - talker.mlp_width
     if name.endswith("norm.weight"):
         return F.pad(tensor.float() * math.sqrt(talker.width / wide.width), (0, channels)).to(dtype)
     tensor = tensor.to(dtype)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
+from cosyexport.checkpoint.finetunes.hf_talker import EMBEDDING, HEAD
 from cosyexport.exporters.talker_folders import qwen
 from cosyexport.exporters.talker_folders.text_guard import guarded_dims, guarded_tensors
 
@@ -29,13 +30,15 @@ def write_talker_trtllm(
 ) -> None:
     vocab = qwen.joint_vocab(dims, tokenizer)
     if dims.talker.head_bias:  # only the widened model can carry it
-        talker, body = guarded_dims(dims.talker), guarded_tensors(weights, vocab, dtype)
+        talker = guarded_dims(dims.talker)
+        body = guarded_tensors(weights, vocab, dtype)
     else:
-        talker, body = dims.talker, qwen.body(weights) | qwen.joint_tables(weights, vocab, dims.talker.width, dtype)
+        talker = dims.talker
+        body = qwen.body(weights) | qwen.joint_tables(weights, vocab, dims.talker.width, dtype)
     tensors = {
-        "transformer.vocab_embedding.weight": body[qwen.EMBEDDING],
+        "transformer.vocab_embedding.weight": body[EMBEDDING],
         "transformer.ln_f.weight": body[qwen.FINAL_NORM],
-        "lm_head.weight": body[qwen.HEAD],
+        "lm_head.weight": body[HEAD],
     }
     for index in range(talker.layers):
         tensors |= _layer(body, index)
@@ -44,7 +47,8 @@ def write_talker_trtllm(
 
 
 def _layer(body: dict[str, Tensor], index: int) -> dict[str, Tensor]:
-    source, target = f"model.layers.{index}", f"transformer.layers.{index}"
+    source = f"model.layers.{index}"
+    target = f"transformer.layers.{index}"
     layer = {f"{target}.{ours}.weight": body[f"{source}.{theirs}.weight"] for ours, theirs in LAYER_WEIGHTS.items()}
     for kind in ("weight", "bias"):
         parts = [body[f"{source}.self_attn.{part}_proj.{kind}"] for part in "qkv"]

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
-from cosyexport.checkpoint.shapes import HEAD_BIAS
+from cosyexport.checkpoint.finetunes.hf_talker import EMBEDDING, HEAD
+from cosyexport.checkpoint.shapes import HEAD_BIAS, SPEECH_EMBEDDING, SPEECH_HEAD
 from cosyexport.exporters.talker_folders import qwen
 
 
@@ -20,8 +21,9 @@ def write_talker_vllm(
 
     The config names no end token: the caller passes its stop ids with each request.
     """
-    tables = {qwen.EMBEDDING: weights[qwen.SPEECH_EMBEDDING], qwen.HEAD: weights[qwen.SPEECH_HEAD]}
+    tables = {EMBEDDING: weights[SPEECH_EMBEDDING], HEAD: weights[SPEECH_HEAD]}
     config = qwen.transformers_config(dims.talker, dims.talker.head_size, dtype) | {"use_bias": dims.talker.head_bias}
     if dims.talker.head_bias:  # the original registers this class with vLLM
-        tables["lm_head.bias"], config["architectures"] = weights[HEAD_BIAS], ["CosyVoice2ForCausalLM"]
+        tables["lm_head.bias"] = weights[HEAD_BIAS]
+        config["architectures"] = ["CosyVoice2ForCausalLM"]
     qwen.write_model(folder / "model.safetensors", config, qwen.body(weights) | tables, dtype)
