@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = ".cosyexport"  # the lock, scratch folders, journal and origin of one copy: never listed, never published
 RESERVED = (MANIFEST, STATE, ".git")
+SHORT_HASH = 12  # hexadecimal digits
+FILES_SHOWN = 2  # of a network in many shards
 MACHINE_FOLDERS = ("engines", "reports")
 UNSAFE_CHARACTERS = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]|^[A-Za-z]:")
 
@@ -36,6 +38,16 @@ class _Header(msgspec.Struct):
 
 
 @dataclass(frozen=True)
+class SourceFile:
+    name: str  # without the folders above what the user named
+    sha256: str
+    is_finetune: bool = False  # given with --llm, --flow or --hift
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.sha256[:SHORT_HASH]}"
+
+
+@dataclass(frozen=True)
 class Source:
     """The checkpoint: a Hub id or a folder's name (never its path), and the SHA-256 of each file that was read."""
 
@@ -43,6 +55,27 @@ class Source:
     is_hub_id: bool = False
     revision: str | None = None
     hashes: dict[str, str] = field(default_factory=dict)
+    networks: dict[str, list[SourceFile]] = field(default_factory=dict)  # the first release did not record them
+
+    def to_data(self) -> dict[str, Any]:
+        """Without `networks` where there are none, so that the first release's bundles keep their digest."""
+        return {name: value for name, value in asdict(self).items() if name != "networks" or value}
+
+    def provenance(self) -> dict[str, str]:
+        """For "llm", "flow" and "hift", the files that it came from, in a line."""
+        return {network: _in_a_line(files) for network, files in self.networks.items()}
+
+    @property
+    def title(self) -> str:
+        """The name, with the networks that are not that checkpoint's own."""
+        tuned = [network for network, files in self.networks.items() if any(file.is_finetune for file in files)]
+        named = ", ".join(f"{network}: {self.provenance()[network]}" for network in tuned)
+        return f"{self.name} ({named})" if tuned else self.name
+
+
+def _in_a_line(files: list[SourceFile]) -> str:
+    rest = [f"{len(files) - FILES_SHOWN} more"] if len(files) > FILES_SHOWN else []
+    return " + ".join([*map(str, files[:FILES_SHOWN]), *rest])
 
 
 @dataclass(frozen=True)
@@ -72,7 +105,7 @@ class Manifest:
     files: dict[str, Entry] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        content = asdict(replace(self, files=dict(sorted(self.files.items()))))
+        content = asdict(replace(self, files=dict(sorted(self.files.items())))) | {"source": self.source.to_data()}
         return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **content}, indent=1) + "\n"
 
     def changed(self, added: dict[str, Entry], removed: Iterable[str] = ()) -> Manifest:
@@ -91,7 +124,7 @@ class Manifest:
     def content_digest(self) -> str:
         """One SHA-256 over the source, the options and every file outside engines/ and reports/."""
         files = {name: asdict(entry) for name, entry in self.files.items() if not is_under(name, *MACHINE_FOLDERS)}
-        content = {"source": asdict(self.source), "options": self.options, "files": files}
+        content = {"source": self.source.to_data(), "options": self.options, "files": files}
         return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode("ascii")).hexdigest()
 
 

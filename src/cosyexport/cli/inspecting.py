@@ -40,6 +40,8 @@ def _overview(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     revision = f" at {source['revision']}" if source["revision"] else ""
     yield "Bundle", facts["path"]
     yield "Source", f"{source['name']}{revision} (CosyVoice {source['family']}, {limits['sample_rate']} Hz)"
+    for network, files in facts["networks"].items():
+        yield "", f"{network}: {files}"
     if origin := facts["pulled_from"]:
         yield "Pulled from", f"{origin['repo']} at {origin['commit']}"
     yield "Made with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())

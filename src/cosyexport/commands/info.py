@@ -41,6 +41,7 @@ def describe_bundle(contents: Contents) -> dict[str, Any]:
     return {
         "path": str(bundle.root),
         "source": {"name": source.name, "revision": source.revision, "family": contents.dims.family},
+        "networks": source.provenance(),
         "pulled_from": bundle.origin and {"repo": bundle.origin.repo, "commit": bundle.origin.commit},
         "tools": bundle.manifest.tools,
         "options": bundle.manifest.options,

@@ -21,11 +21,11 @@ from cosyexport.validators.reports.report import Report
 def write_reports(contents: Contents, report: Report, keys: Mapping[str, str]) -> None:
     """In one commit, so that the files never disagree. `keys` has each back end's, by its name."""
     bundle = contents.bundle
-    model = bundle.manifest.source.name
+    model = bundle.manifest.source.title
     forms = {
         ".json": _json(bundle, report).encode("utf-8"),
         ".xml": render_junit(report, model),
-        ".md": render_markdown(report, model).encode("utf-8"),
+        ".md": render_markdown(report, model, bundle.manifest.source.provenance()).encode("utf-8"),
         ".html": _html(contents, report).encode("utf-8"),
     }
     with bundle.adding() as scratch:

@@ -129,6 +129,7 @@ def _facts(manifest: Manifest, credit: Credit) -> str:
         ("Base model", credit.base_model or UNKNOWN),
         ("Licence", credit.license or UNKNOWN),
         ("Checkpoint", f"{source.name} at {source.revision}" if source.revision else source.name),
+        *((f"Weights of {network}", files) for network, files in source.provenance().items()),
         *((name, ", ".join(map(str, v)) if isinstance(v, list) else v) for name, v in manifest.options.items()),
         ("Made with", ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items())),
     ]
