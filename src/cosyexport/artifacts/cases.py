@@ -9,6 +9,7 @@ import torch
 from cosyexport.artifacts.contents import Contents, cases_file, weights_file
 from cosyexport.artifacts.kinds.talker_folders import TALKER_POSITIONS, talker_parts
 from cosyexport.artifacts.registry import REGISTRY, graph_samples
+from cosyexport.artifacts.talker_symptoms import find_symptoms
 from cosyexport.artifacts.utterances import make_utterances, rows_digest
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
@@ -36,9 +37,17 @@ def _networks_of_cases(contents: Contents) -> dict[str, str]:
 
 @memory_errors()
 def make_cases(
-    contents: Contents, rows: Sequence[Row], device: torch.device, old: Contents | None, unchanged: Collection[str]
+    contents: Contents,
+    rows: Sequence[Row],
+    device: torch.device,
+    old: Contents | None,
+    unchanged: Collection[str],
+    is_trained: bool,
 ) -> list[str]:
-    """Returns those of the `unchanged` networks whose cases and peaks could be taken from the `old` bundle."""
+    """Returns those of the `unchanged` networks whose cases and peaks could be taken from the `old` bundle.
+
+    Only a talker that `is_trained` is expected to stop by itself.
+    """
     wanted = _networks_of_cases(contents)
     networks = [network for network in MODULES if network in wanted.values()]
     kept = []
@@ -66,11 +75,16 @@ def make_cases(
                 made["talker"] = list(samples.talker(maker, TALKER_POSITIONS))
         if ESTIMATOR in needed:
             made[ESTIMATOR] = estimator_samples(reference.flow, whole[0], peaks)
+        symptoms = []
+        if old is not None and "llm" in kept:
+            symptoms = old.cases.talker_symptoms
+        elif is_trained and "llm" in networks:
+            symptoms = find_symptoms(reference, contents.declared, utterances, whole)
         if old is not None and kept:
             made |= {name: old.cases.samples(name) for name, network in wanted.items() if network in kept}
             modules = tuple(f"{MODULES[network]}." for network in kept)
             peaks.values |= {name: peak for name, peak in old.cases.peaks.values.items() if name.startswith(modules)}
-        write_cases(scratch / "cases", made, peaks, rows_digest(rows))
+        write_cases(scratch / "cases", made, peaks, rows_digest(rows), symptoms)
     del reference
     torch.cuda.empty_cache()
     return kept

@@ -36,7 +36,7 @@ from cosyexport.checkpoint.hub.ids import HUB_ID, is_hub_id
 from cosyexport.checkpoint.hub.modelscope import ModelScopeSnapshot
 from cosyexport.checkpoint.hub.snapshot import Snapshot, find_snapshot
 from cosyexport.checkpoint.integrity import check_onnx, check_tokenizer
-from cosyexport.checkpoint.standin.write import write_standin
+from cosyexport.checkpoint.standin.write import is_standin_file, write_standin
 from cosyexport.checkpoint.tensor_files import check_tensor_file
 from cosyexport.checkpoint.weights import read_network
 from cosyexport.errors import CosyExportError
@@ -84,6 +84,12 @@ class Checkpoint:
         path = self.folder / STOCK_ESTIMATOR
         return path if path.is_file() else None
 
+    @property
+    def has_standin_talker(self) -> bool:
+        """Whether the talker is the one with random weights that a stand-in was written with."""
+        config = self.files[FAMILIES[self.dims.family].config]
+        return all(is_standin_file(config, "llm.pt", sha256) for _, sha256, _ in self.tensor_files("llm"))
+
     def path(self, network: str) -> Path:
         """The network's file of tensors, or the first of them."""
         return self.finetunes[network].tensor_files[0] if network in self.finetunes else self.files[f"{network}.pt"]
@@ -106,12 +112,13 @@ class Checkpoint:
             groups.setdefault(f"{network}.pt", []).extend(finetune.files)
         return {name: self._hash(*groups[name]) for name in bar(sorted(groups), "Hashing", unit="file")}
 
-    def tensor_files(self, network: str) -> list[tuple[str, str]]:
-        """The name and SHA-256 of each file that the network's tensors come from. A base comes before its adapter."""
-        named = [(name, self.files[name]) for name in self.files.keys() & {f"{network}.pt"}]
+    def tensor_files(self, network: str) -> list[tuple[str, str, bool]]:
+        """For each file that the network's tensors come from: its name, its SHA-256 and whether it is a fine-tune's."""
+        own = f"{network}.pt"
+        files = [(own, self._hash(self.files[own]), False)] if own in self.files else []
         if finetune := self.finetunes.get(network):
-            named += [(finetune.name_of(file), file) for file in finetune.tensor_files]
-        return [(name, self._hash(file)) for name, file in named]
+            files += [(finetune.name_of(file), self._hash(file), True) for file in finetune.tensor_files]
+        return files
 
     def _hash(self, *files: Path) -> str:
         self._hashes |= {file: sha256_of(file) for file in files if file not in self._hashes}

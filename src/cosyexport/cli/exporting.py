@@ -40,10 +40,9 @@ export_options = options(
         help="Where to download MODEL from, if it is an id.",
     ),
     revision_option,
-    *(
-        click.option(f"--{name}", metavar="FILE", help=f"Use this in place of {name}.pt.")
-        for name in ("llm", "flow", "hift")
-    ),
+    click.option("--llm", metavar="PATH", help="A fine-tuned talker: weights, a LoRA adapter or a Hugging Face model."),
+    click.option("--flow", metavar="PATH", help="A fine-tuned flow: weights or a LoRA adapter."),
+    click.option("--hift", metavar="PATH", help="A fine-tuned vocoder's weights."),
     click.option("--cases", type=PATH, metavar="LIST", help="Make the parity cases from this meta.lst or JSONL."),
 )
 build_options = options(
@@ -113,6 +112,7 @@ def all_steps(
 
     report, bundle = export_and_verify(_export(**export), Target(backend, device, trtllm_build, require))
     _conclude(report, bundle)
+    click.echo("Parity is not quality. To learn how well the model speaks, run `cosyexport eval`.")
     click.echo(f"The bundle is in {bundle}.")
 
 

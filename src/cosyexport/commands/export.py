@@ -15,9 +15,11 @@ from cosyexport.artifacts.cases import make_cases
 from cosyexport.artifacts.catalog import export_jobs
 from cosyexport.artifacts.contents import CONFIG, EMBEDDINGS, Contents, Options, weights_file
 from cosyexport.artifacts.kinds.estimator import warn_of_stock_estimator
+from cosyexport.artifacts.runtime_contract import write_runtime_contract
+from cosyexport.artifacts.talker_symptoms import describe_symptoms
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, read_rows, rows_digest
 from cosyexport.artifacts.verdict import source_digest
-from cosyexport.bundle.manifest import Source
+from cosyexport.bundle.manifest import Source, SourceFile
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
 from cosyexport.bundle.versions import tool_versions
@@ -29,7 +31,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
 from cosyexport.jobs import run_jobs
 from cosyexport.models.talker import embedding_tables
-from cosyexport.progress import step
+from cosyexport.progress import log, step
 from cosyexport.runtime.voices.frontend import VOICES, Frontend, write_frontend
 from cosyexport.runtime.voices.named import write_named_voices
 
@@ -61,15 +63,15 @@ def exporting(export: Export) -> Iterator[Contents]:
     rows = read_rows(export.cases)
     checkpoint = open_checkpoint(export.model, revision=export.revision, source=export.source, **export.swaps)
     _check_apart(checkpoint, export.destination)
-    # With a swapped network it is no longer the Hub's model.
-    source = Source(
-        checkpoint.name, checkpoint.is_hub_id and not export.swaps, checkpoint.revision, checkpoint.hashes()
-    )
-    with stage_bundle(export.destination, source, export.options.to_json(), exporter_versions()) as bundle:
+    with stage_bundle(export.destination, _source(checkpoint), export.options.to_json(), exporter_versions()) as bundle:
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
         old = open_previous(export.destination)
-        kept = make_cases(contents, rows, export.device, old, unchanged_networks(old, contents, rows_digest(rows)))
+        unchanged = unchanged_networks(old, contents, rows_digest(rows))
+        kept = make_cases(contents, rows, export.device, old, unchanged, is_trained=not checkpoint.has_standin_talker)
+        _tell_of_talker(checkpoint, contents)
+        if "runtime" in export.options.parts:
+            write_runtime_contract(contents)
         warn_of_stock_estimator(checkpoint, contents)
         if old is not None:
             _take_over(old, contents, kept)
@@ -78,6 +80,19 @@ def exporting(export: Export) -> Iterator[Contents]:
 
 def exporter_versions() -> dict[str, str]:
     return tool_versions() | {"exporter": source_digest(EXPORTER_SOURCES)[:12]}
+
+
+def _source(checkpoint: Checkpoint) -> Source:
+    networks = {network: [SourceFile(*file) for file in checkpoint.tensor_files(network)] for network in NETWORKS}
+    is_hub_id = checkpoint.is_hub_id and not checkpoint.finetunes  # with one, it is no longer the Hub's model
+    return Source(checkpoint.name, is_hub_id, checkpoint.revision, checkpoint.hashes(), networks)
+
+
+def _tell_of_talker(checkpoint: Checkpoint, contents: Contents) -> None:
+    if checkpoint.has_standin_talker:
+        log.info("This is a stand-in: its weights are random, so it makes noise and may not stop by itself.")
+    elif contents.cases.talker_symptoms:
+        log.warning("%s", describe_symptoms(contents.cases.talker_symptoms))
 
 
 def _check_apart(checkpoint: Checkpoint, destination: Path) -> None:

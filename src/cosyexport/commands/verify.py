@@ -14,6 +14,7 @@ from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds.graph import Engine
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
 from cosyexport.artifacts.settle import Artifact, settle_all
+from cosyexport.artifacts.talker_symptoms import describe_symptoms
 from cosyexport.artifacts.verdict import Verdict
 from cosyexport.bundle.manifest import MANIFEST
 from cosyexport.bundle.staging import stage_bundle
@@ -114,6 +115,8 @@ def _report(contents: Contents, backends: Sequence[Backend], verdicts: dict[Arti
             report.notes.append(note)
     for part in filter(contents.is_deferred, contents.options.parts):
         report.notes.append(f"{part} was not pulled, and so not verified here. `pull --everything` fetches it.")
+    if contents.cases.talker_symptoms:
+        report.notes.append(describe_symptoms(contents.cases.talker_symptoms))
     if all(backend.device == CPU for backend in backends):
         report.notes.append(CPU_CAVEAT)
     return report

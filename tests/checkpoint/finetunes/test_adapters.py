@@ -146,7 +146,7 @@ def test_the_state_dict_of_the_wrapped_qwen_alone_gets_the_rest_from_the_checkpo
 def test_the_hashes_tell_an_adapted_talker_from_its_base(adapter, tiny_folder, tiny_checkpoint):
     checkpoint = open_checkpoint(tiny_folder, llm=adapter)
     base, own = tiny_checkpoint.hashes()["llm.pt"], hashlib.sha256((adapter / TENSORS).read_bytes()).hexdigest()
-    assert checkpoint.tensor_files("llm") == [("llm.pt", base), (f"anna-lora/{TENSORS}", own)]
+    assert checkpoint.tensor_files("llm") == [("llm.pt", base, False), (f"anna-lora/{TENSORS}", own, True)]
     first = checkpoint.hashes()["llm.pt"]
     edit_json(adapter / CONFIG, lora_alpha=13)
     assert len({base, first, open_checkpoint(tiny_folder, llm=adapter / TENSORS).hashes()["llm.pt"]}) == 3

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from cosyexport.checkpoint.config.read import read_dims
 from cosyexport.checkpoint.families import FAMILIES, NETWORKS, QWEN_CONFIG, TOKENIZER_FOLDER, Family, supported_family
+from cosyexport.checkpoint.integrity import read_text
 from cosyexport.checkpoint.shapes import TEXT_EMBEDDING, TEXT_HEAD, Shapes, network_shapes
 from cosyexport.checkpoint.standin.config import SIZES, Size, model_config, qwen_config
 from cosyexport.checkpoint.standin.frontend import write_prompt_encoders, write_tokenizer
@@ -20,7 +21,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors, real_folder, sha256_of
 from cosyexport.progress import bar, step
 
-__all__ = ["uniform", "write_standin"]
+__all__ = ["is_standin_file", "uniform", "write_standin"]
 
 SIGNATURE = "# A cosyexport stand-in: seeded weights that make noise. These files may be replaced by another:"
 BYTES_PER_WEIGHT = {"llm": 6, "flow": 4, "hift": 4}  # float32, and the talker once more in bfloat16
@@ -73,6 +74,15 @@ def _check_replaceable(folder: Path) -> None:
         )
 
 
+def is_standin_file(config: Path, name: str, sha256: str) -> bool:
+    """Whether `config` is a stand-in's YAML, which was written together with this file."""
+    return {SIGNATURE, _inventory_line(name, sha256)} <= set(read_text(config).splitlines())
+
+
+def _inventory_line(name: str, sha256: str) -> str:
+    return f"# {sha256} {name}"
+
+
 def _is_untouched_standin(folder: Path, family: Family) -> bool:
     """A stand-in into which someone has copied trained weights is a stand-in no longer."""
     config = folder / family.config
@@ -83,7 +93,7 @@ def _is_untouched_standin(folder: Path, family: Family) -> bool:
 def _inventory(folder: Path, family: Family) -> list[str]:
     """One YAML comment for each file but the YAML itself."""
     files = sorted(path for path in folder.rglob("*") if not path.is_dir() and path != folder / family.config)
-    return [f"# {sha256_of(path)} {path.relative_to(folder).as_posix()}" for path in files]
+    return [_inventory_line(path.relative_to(folder).as_posix(), sha256_of(path)) for path in files]
 
 
 def _write_files(folder: Path, family: Family, size: Size, seed: int, hot: bool) -> None:

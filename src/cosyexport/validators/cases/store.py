@@ -39,12 +39,21 @@ def write_added_cases(file: Path, samples: Sequence[Sample]) -> None:
 
 
 def write_cases(
-    folder: Path, samples: Mapping[str, Sequence[Sample]], peaks: Peaks, utterances_sha256: str = ""
+    folder: Path,
+    samples: Mapping[str, Sequence[Sample]],
+    peaks: Peaks,
+    utterances_sha256: str = "",
+    talker_symptoms: Sequence[str] = (),
 ) -> None:
     for graph, some in samples.items():
         _write_samples(folder / f"{graph}.safetensors", some)
     labels = {graph: [sample.label for sample in some] for graph, some in samples.items()}
-    index = {"labels": labels, "peaks": peaks.values, "utterances_sha256": utterances_sha256}
+    index = {
+        "labels": labels,
+        "peaks": peaks.values,
+        "utterances_sha256": utterances_sha256,
+        "talker_symptoms": [*talker_symptoms],
+    }
     (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
 
 
@@ -53,6 +62,7 @@ class Cases:
         self._folder = folder
         self._index = json.loads((folder / "index.json").read_bytes())
         self.utterances_sha256: str = self._index.get("utterances_sha256", "")  # of the text and the recordings
+        self.talker_symptoms: list[str] = self._index.get("talker_symptoms", [])
 
     @cached_property
     def peaks(self) -> Peaks:
