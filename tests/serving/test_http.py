@@ -184,13 +184,13 @@ def test_only_the_named_origins_may_read_answers(server, serving):
 
 def test_each_request_has_one_line_in_the_log_without_its_text(server, caplog):
     caplog.set_level(logging.INFO, "cosyexport")
-    server.post({"instructions": "A secret."})
+    request_id = server.post({"instructions": "A secret."}).headers["x-request-id"]
     server.post({"input": "A secret.", "voice": "secret"})
     server.get("/health")
     server.get("/no%0Awhere?key=secret")
     wait_until(lambda: len(caplog.messages) >= 3)
     spoken, bad, lost = sorted(caplog.messages, key=lambda line: line.split()[3])
-    assert re.fullmatch(r"\S+ POST /v1/audio/speech 200 in \S+ s: 0.12 s of pcm, first audio after \S+ s", spoken)
+    assert re.search(rf"POST /v1/audio/speech 200 in \S+ s: 0.12 s of pcm, first audio .* s, {request_id}$", spoken)
     assert " 400 " in bad and "GET /no%0Awhere 404" in lost
     assert "secret" not in caplog.text and "ferry" not in caplog.text
 

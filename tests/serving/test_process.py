@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
@@ -27,6 +28,7 @@ from servers import (
 
 REQUESTS, CLIENTS, KINDS = 500, 32, 24
 MALFORMED = [b"{", {"voice": "nobody"}, {"input": ""}, {"speed": 0}, {"ref_audio": data_url(b"text")}]
+SOCKETS = 200
 MAX_GROWTH_BYTES = 20e6
 
 
@@ -107,6 +109,42 @@ def test_a_crowd_gets_its_own_audio_or_429_and_memory_stays_flat(started, tts, a
     assert outcomes["malformed"] == outcomes["abandoned"] == 50 and outcomes["served"] > 200
     assert not server.metric("cosyexport_requests_total", status="500")
     assert memory[1] - memory[0] < MAX_GROWTH_BYTES
+
+
+def test_200_sockets_get_their_own_audio_and_memory_stays_flat(started, tts, ann):
+    process, server, _ = started
+    configs, good = [], []
+    for tokens, granularity in enumerate(("none", "sentence", "token"), 1):
+        for name, voice in ("ann", ann), ("demo", "demo"):
+            configs.append({"voice": name, "split_granularity": granularity} | exactly(tokens))
+            text = iter([TEXT]) if granularity == "token" else TEXT
+            good.append(np.concatenate(list(tts.stream(text, voice, seed=0, **exactly(tokens)))))
+    assert len({audio.tobytes() for audio in good}) == len(good)
+
+    def talk(client, number):
+        kind = number % len(good)
+        client.configure(configs[kind])
+        if number % 5 == 0:  # abandoned, in the middle of the text or of the speech
+            client.send("input.text", text=TEXT)
+            if number % 10:
+                client.send("input.done")
+            client.link.close_socket()
+            return
+        if number % 5 == 1:
+            client.link.send(random.Random(number).choice(["{", b"\0", '{"type": "input.text", "text": []}']))
+            assert client.receive()["type"] == "error"
+        client.say(TEXT[:7], TEXT[7:])
+        assert_same_audio(samples(client.until()[1]), good[kind])
+
+    memory = []
+    for _ in range(2):
+        with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+            clients = [stack.enter_context(server.socket()) for _ in range(SOCKETS // 2)]
+            list(pool.map(talk, clients, range(len(clients))))
+        wait_until(lambda: not server.metric("cosyexport_open_sockets"))
+        assert not server.metric("cosyexport_active_requests")
+        memory.append((process.memory_info().rss, process.num_fds()))
+    assert memory[1][0] - memory[0][0] < MAX_GROWTH_BYTES and memory[1][1] <= memory[0][1] + 2
 
 
 def test_sigterm_lets_a_stream_finish(started):

@@ -14,8 +14,20 @@ import psutil
 import pytest
 import requests
 import torch
-from servers import SAID, TEXT, Server, assert_same_audio, exactly, free_ports, recording, samples, wait_until
+from servers import (
+    SAID,
+    TEXT,
+    Server,
+    assert_same_audio,
+    exactly,
+    free_ports,
+    recording,
+    samples,
+    wait_until,
+    write_voices,
+)
 from user_commands import refused
+from websockets.exceptions import InvalidStatus
 
 from cosyexport import Synthesizer
 from cosyexport.errors import CosyExportError
@@ -74,9 +86,10 @@ def two_nodes():
 
 
 @pytest.fixture(scope="module")
-def cluster(two_nodes, fp32_bundle, voices_folder):
+def cluster(two_nodes, fp32_bundle, tmp_path_factory):
     nodes, server, deploy = two_nodes
-    done = deploy(fp32_bundle, "--device", "cpu", "--voices", voices_folder, "--default-voice", "ann")
+    voices = "--voices", write_voices(tmp_path_factory.mktemp("ray") / '声 "voices"'), "--default-voice", "ann"
+    done = deploy(fp32_bundle, "--device", "cpu", *voices, "--voice-uploads", "--cors-origin", "https://app.example")
     assert done.returncode == 0 and "2 replicas are ready" in done.stderr, done.stderr
     return nodes, server
 
@@ -109,6 +122,38 @@ def test_it_is_the_same_app(cluster, tts, ann):
     assert server.post({}).status_code == 401
     assert server.post({"voice": "nobody"}, headers=KEY).json()["error"]["param"] == "voice"
     assert server.get("/ready").ok
+
+
+def test_the_socket_streams_cancels_and_is_guarded(cluster, tts, ann):
+    _, server = cluster
+    with server.socket(exactly(2000), additional_headers=KEY, origin="https://app.example") as client:
+        client.say(TEXT)
+        assert client.receive()["type"] == "audio.start" and isinstance(client.receive(), bytes)
+        client.send("input.cancel")
+        assert client.until()[0][-1]["cancelled"]
+        client.configure({"split_granularity": "sentence"})
+        client.send("input.text", text=f"{TEXT} And")
+        audio = samples(client.until("audio.done")[1])
+    assert_same_audio(audio, np.concatenate(list(tts.stream(TEXT, ann, seed=0, **exactly(3)))))
+    for options in {}, {"additional_headers": KEY, "origin": "https://other.example"}:
+        with pytest.raises(InvalidStatus) as refusal, server.socket(**options):
+            pass
+        assert refusal.value.response.status_code == (403 if options else 401)
+
+
+def test_every_replica_sees_an_uploaded_voice_come_and_go(cluster):
+    _, server = cluster
+
+    def statuses():
+        """Requests that overlap go to both replicas."""
+        with ThreadPoolExecutor(4) as pool:
+            answers = pool.map(lambda _: server.post({"voice": "new"} | exactly(1), headers=KEY), range(16))
+            return {answer.status_code for answer in answers}
+
+    assert server.upload("new", headers=KEY).ok
+    assert statuses() == {200}
+    assert server.delete("new", headers=KEY).ok
+    assert statuses() == {400}
 
 
 def test_a_killed_replica_breaks_its_stream_and_the_other_serves_on(cluster, tts, ann):

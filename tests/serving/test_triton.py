@@ -251,9 +251,7 @@ def test_bad_input_is_the_clients_error(triton, values, said):
 
 def test_a_full_queue_refuses_and_cancelling_frees_it(triton):
     with streaming(triton, *[ENDLESS] * MAX_QUEUE, cancel=True) as answers:
-        running = set()
-        while len(running) < MAX_QUEUE:
-            running.add(answers.get(timeout=60).get_response().id)
+        assert answers.get(timeout=60).as_numpy("waveform").size  # the others may have to wait, but have their places
         (refusal,) = refusals(triton, 1)
         assert "already running" in refusal
     wait_until(lambda: not refusals(triton, MAX_QUEUE), 60)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import secrets
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ class Exchange(Response):
         self._state = state
         self._request = request
         self._synthesis = Synthesis(state)
+        self._id = f"req_{secrets.token_hex(8)}"  # OpenAI's clients report it, and the log has it
         self._mode = "whole"
         self._text_tokens = 0
         self._begun = False  # the status line is out
@@ -51,7 +53,8 @@ class Exchange(Response):
             with suppress(ClientDisconnect):
                 await self._report(failure)
         finally:
-            note_outcome(scope, status, self._synthesis.record(status, self._mode))
+            details = self._synthesis.record(status, self._mode)
+            note_outcome(scope, status, details and f"{details}, {self._id}")
 
     async def _serve(self) -> None:
         check_announced_size(self._request, self._state.settings)
@@ -102,7 +105,7 @@ class Exchange(Response):
 
     def _headers(self, first_part: bytes) -> dict[str, str]:
         media_type = "text/event-stream" if self._mode == "sse" else self._speaker.format.media_type
-        headers = {"content-type": media_type, "x-sample-rate": str(self._speaker.rate)}
+        headers = {"content-type": media_type, "x-sample-rate": str(self._speaker.rate), "x-request-id": self._id}
         if self._mode == "whole":
             return headers | {"content-length": str(len(first_part)), "x-cut-off": json.dumps(self._synthesis.cut_off)}
         return headers | {"cache-control": "no-store", "x-accel-buffering": "no"}
