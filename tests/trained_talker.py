@@ -49,4 +49,4 @@ def write_trained_talker(folder, config, weights):
     qwen.write_text(json.dumps(json.loads(qwen.read_bytes()) | changed), encoding="utf-8")
     yaml = folder / "cosyvoice3.yaml"
     widths = rf"\1: {config['hidden_size']}"
-    yaml.write_text(re.sub(r"(?m)^(llm_(?:in|out)put_size): \d+", widths, yaml.read_text("utf-8")), encoding="utf-8")
+    yaml.write_text(re.sub(r"(llm_(?:in|out)put_size): \d+", widths, yaml.read_text("utf-8")), encoding="utf-8")
