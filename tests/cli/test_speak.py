@@ -23,7 +23,7 @@ from cosyexport.cli.speaking import speak
 from cosyexport.files import replacing
 from cosyexport.runtime.voices.audio import pcm16
 from cosyexport.speaking.resuming import writing_into
-from cosyexport.speaking.text_input import arriving_text, whole_text
+from cosyexport.speaking.text_input import arriving_text, read_transcript, whole_text
 
 TEXT = "Good morning, 你好."
 CPU = "--device", "cpu"
@@ -222,6 +222,11 @@ def test_text_survives_any_line_end_and_any_cut_between_bytes(line_end, words, s
     data = text.replace("\n", line_end).encode()
     assert "".join(arriving_text(Trickle(data), "input")) == text
     assert whole_text(io.BytesIO(data), "input") == text.strip()
+
+
+def test_a_transcript_is_one_line_of_what_can_be_seen():
+    Path("voice.txt").write_text("It\u00a0rained,\u200e\r\nand stopped.\r\n", encoding="utf-16")
+    assert read_transcript(Path("voice.txt")) == "It rained, and stopped."
 
 
 def write_list(*rows):

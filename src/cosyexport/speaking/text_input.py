@@ -9,6 +9,7 @@ from typing import IO
 
 from cosyexport.errors import CosyExportError
 from cosyexport.files import decode_stream, decode_text
+from cosyexport.progress import log
 from cosyexport.runtime.text.normalize import visible
 from cosyexport.runtime.text.pieces import MAX_TEXT_CHARACTERS
 
@@ -26,7 +27,9 @@ def read_text_file(path: Path) -> str:
 
 def read_transcript(path: Path) -> str:
     """One line: how a file is wrapped, and what it holds that cannot be seen, is not in the recording."""
-    return " ".join(visible(read_text_file(path)).split())
+    if not (transcript := " ".join(visible(read_text_file(path)).split())):
+        log.warning("%s is empty, so its voice has no transcript.", path)
+    return transcript
 
 
 def whole_text(source: IO[bytes], name: str) -> str:

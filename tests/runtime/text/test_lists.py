@@ -120,6 +120,11 @@ def test_a_list_in_no_known_form_is_refused_with_its_true_cause(read, text, caus
         read(text)
 
 
+def test_a_quoted_text_may_hold_a_line_break(read):
+    rows = read('a|"One\ntwo."|v\nb|"Three|v\nc|Four"|v')
+    assert [(row.line, row.text) for row in rows] == [(1, "One\ntwo."), (3, '"Three'), (4, 'Four"')]
+
+
 def test_a_language_in_the_place_of_the_text_is_never_spoken(read):
     (row,) = read("u1|Hello there.|demo|en")
     assert "`en` is a language" in row.message

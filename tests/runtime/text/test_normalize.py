@@ -37,6 +37,7 @@ READ_OUT = {
     "会议14:30-15:00举行。": "会议十四点三十分到十五点举行。",
     "他有2个苹果和2間房，住2楼。": "他有两个苹果和两間房，住二楼。",
     "We meet on 5 March at 3:30 p.m. sharp.": "We meet on the fifth of march at three thirty P.M. sharp.",
+    "It is 5 o'clock, and by 2030 we are done.": "It is five o'clock, and by twenty thirty we are done.",
     "She was 21st in 1990.": "She was twenty first in nineteen ninety.",
     # Amounts, and digits that are none
     "這間飯店有120個房間。": "這間飯店有一百二十個房間。",
@@ -98,6 +99,8 @@ AS_WRITTEN = [
     "We won 3-1 on 3/4/2024 with H5N1.",
     "It has 1 000 000 users, so call 911.",
     "What is 2*3*4, or snake_case_name?",
+    "波音737-800和90后，重500 g。",
+    "It holds 2 L and costs 50¢ at the shop.",
     "比分是21:19，版本是3.10.2。",
     "血糖5.6mmol/L，5G也快，在北京-3号线。",
 ]

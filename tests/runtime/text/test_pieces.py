@@ -13,7 +13,7 @@ from cosyexport.models.tokenizer import TextTokenizer, build_tokenizer
 from cosyexport.models.vocabulary import VOCABULARIES
 from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.normalize import normalize_sentences
-from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, prepare_text
+from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, prepare_text, written_pieces
 from cosyexport.runtime.text.rewriting import spelling
 from cosyexport.runtime.text.sentences import split_sentences
 
@@ -118,6 +118,16 @@ def test_splitting_keeps_every_word_and_sound(tokenizer, text, times):
     pieces = list(prepare_text(text * times, tokenizer, normalize=False))
     assert max(map(len, pieces)) <= MAX_PIECE_TOKENS
     assert spoken(tokenizer.decode(chain(*pieces))) == spoken(tokenizer.decode(tokenizer.encode(text * times)))
+
+
+@pytest.mark.parametrize(
+    "unit", ["We sold 2345 tickets. ", "and 12 more ", "有12.5个（真的）", "7, ", "Hi!\n\n...\n\n"]
+)
+def test_the_written_pieces_are_the_text_cut_where_the_spoken_ones_are(tokenizer, unit):
+    text = "Be calm<|endofprompt|>" + unit * 60
+    written = written_pieces(text, tokenizer, normalize=True)
+    assert len(written) == len(list(prepare_text(text, tokenizer, normalize=True))) > 1
+    assert "".join("".join(written).split()) == "".join((unit * 60).split()) and all(written)
 
 
 def test_wrapped_and_indented_text_is_spoken_like_one_line(tokenizer):

@@ -113,8 +113,7 @@ def _parse_json(source: str) -> Record:
 
 def _table(lines: list[str]) -> Table:
     """Bars or tabs part the fields. So do commas or semicolons, but texts hold those too, so they need a header."""
-    rows = [(number, line) for number, line in enumerate(lines, 1) if line]
-    bare = [re.sub(_CONTROL_TAG, "", line) for _, line in rows]
+    bare = [re.sub(_CONTROL_TAG, "", line) for line in lines if line]
     for separator in ",;":
         if _header(table := _csv_table(lines, separator)) and not _header([(0, bare[0].split("|"))]):
             return table
@@ -125,7 +124,17 @@ def _table(lines: list[str]) -> Table:
             f"its fields are separated by {found}. Separate them with | or tabs, as `id|text`, or name the columns "
             "in a header row, as `id,text`. For a plain text, use --text-file."
         )
-    return [(number, _split_fields(line, separator)) for number, line in rows]
+    return [(number, _split_fields(row, separator)) for number, row in _whole_rows(lines, separator)]
+
+
+def _whole_rows(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
+    """A row goes on over a line break that is within a quoted field."""
+    quoted = rf'(?<![^{separator}\n])"(?:[^"{separator}]|"")*+"(?![^{separator}\n])'
+    number = 1
+    for row in re.findall(rf"((?:{quoted}|.)*+)\n", "\n".join([*lines, ""])):
+        if row:
+            yield number, row
+        number += row.count("\n") + 1
 
 
 def _csv_table(lines: list[str], separator: str) -> Table:
@@ -151,11 +160,11 @@ def _split_fields(line: str, separator: str) -> list[str]:
 
 
 def _unquoted(fields: list[str]) -> list[str]:
-    """Undo a CSV writer's quoting, of every field or of those that hold a quote. Other quotes are part of the text."""
+    """Undo a CSV writer's quoting, of every field or of those with a quote or a line break. Other quotes are text."""
     quoted = [re.fullmatch(r'"((?:[^"]|"")*+)"', field) for field in fields]
     always = bool(quoted[0])
     return [
-        match[1].replace('""', '"') if match and (always or '""' in match[1]) else field
+        match[1].replace('""', '"') if match and (always or re.search('""|\n', match[1])) else field
         for field, match in zip(fields, quoted, strict=True)
     ]
 

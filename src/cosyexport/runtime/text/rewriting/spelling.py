@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from abc import ABC, abstractmethod
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from string import Formatter
@@ -21,7 +22,7 @@ class UnreadableError(Exception):
     """There is no reading that can be trusted."""
 
 
-class _Speller(Formatter):
+class _Speller(Formatter, ABC):
     language: str
     to: str
 
@@ -39,11 +40,11 @@ class _Speller(Formatter):
     def upper(self, span: str) -> str:
         return span.upper()
 
-    def amount(self, number: str) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def amount(self, number: str) -> str: ...
 
-    def measure(self, span: str, currency: str = "") -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def measure(self, span: str, currency: str = "") -> str: ...
 
     def range(self, span: str) -> str:
         low, high = re.split("[-–~]", span)
@@ -88,6 +89,7 @@ class _Chinese(_Speller):
         return self.wetext("2" + following)[0]
 
     def measure(self, span: str, currency: str = "") -> str:
+        """wetext may put a unit's name on both sides of its number, so it reads the unit with a 3 in that place."""
         number, unit = re.findall(r"([\d,.]+) ?(.*)", span)[0]
         return self.wetext("3" + unit).replace("三", self.count(number), 1)
 
