@@ -173,7 +173,8 @@ def _speak_one(bundle: str, output: Output | None, given: dict[str, Any]) -> Non
     from cosyexport.commands.speak import Utterance, speak_one
 
     same = {field.name: given[field.name] for field in fields(Utterance) if field.name in given}
-    speak_one(setup_from(bundle, given), Utterance(output, **same | {"text": _text(given)}), delivery_from(given))
+    same["text"] = _text(given)
+    speak_one(setup_from(bundle, given), Utterance(output, **same), delivery_from(given))
 
 
 def _speak_list(bundle: str, folder: str | None, given: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ def test_flush_is_spoken_to_its_end_while_the_text_pauses(tts):
 
 def test_arriving_text_is_normalised_unless_that_is_turned_off(tts):
     def tokens(pieces, **options):
-        return tts.tokens(iter(pieces), "demo", **TOKENS, **options)
+        return tts.tokens(iter(pieces), "demo", instruct="Softly.", temperature=0, **TOKENS, **options)
 
     spelled = tokens(["Buy twelve eggs."], normalize=False)
     assert np.array_equal(tokens(["Buy *", "*1", "2** eggs"]), spelled)

@@ -22,6 +22,7 @@ from cosyexport.files import disk_errors
 from cosyexport.models.features import ENCODER_RATE, resample
 from cosyexport.models.tokenizer import TextTokenizer, check_unicode, checkpoint_tokenizer
 from cosyexport.models.vocabulary import END_OF_PROMPT, VOCABULARIES
+from cosyexport.runtime.text.tags import TagChecker
 from cosyexport.runtime.voices.audio import AudioSource, read_audio
 from cosyexport.runtime.voices.encoder_engines import EncoderEngine
 from cosyexport.runtime.voices.encoders import SPEAKER_ENCODER, SPEECH_TOKENIZER, PromptEncoders
@@ -111,6 +112,7 @@ class Frontend:
                 f"The transcript has nothing after {END_OF_PROMPT}. Put what is said in the recording there, "
                 "or leave the transcript out. An instruction goes in `instruct`."
             )
+        TagChecker(self.tokenizer.tags).check(transcript)
         return self.tokenizer.encode(self.vocabulary.zero_shot_prompt(transcript.strip()))
 
     def _find(self, source: AudioSource | Voice) -> Voice:
