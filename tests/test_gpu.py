@@ -13,11 +13,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from talker_server import START_SECONDS, serving
-from voices import TEXT, error, exactly, flow_voice, recorded_voice
+from voices import TEXT, error, exactly, flow_voice, recorded_voice, streamed_mel
 
 from cosyexport import Synthesizer
 from cosyexport.checkpoint.standin.write import uniform
 from cosyexport.engines.onnx_runtime import has_cuda
+from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
+from cosyexport.runtime.cuda_graphs import CudaGraphs
 from cosyexport.validators.compare.end_to_end import forced_logits
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_BUNDLE")
@@ -52,6 +54,10 @@ def test_the_stages_match_the_original(tts):
     for key in ("mel", "mel_streaming"):
         mel = tts.mel(golden["flow.tokens"][0], flow_voice(golden), streaming=key != "mel")
         errors[key] = error(mel, golden[f"flow.{key}"][0])
+    hits = tts.cache_stats().hits
+    mel = streamed_mel(tts, flow_voice(golden), Chunking(0, 5, 25), golden["flow.tokens"][0].tolist())
+    errors["mel_cached"] = error(mel, golden["flow.mel_streaming"][0])
+    assert tts.cache_stats().hits > hits
     assert max(errors.values()) < limit(tts), errors
     if "hift.mel" in golden:
         noise = uniform("hift/source_noise", (1, 24000, 9), 0)[0]
@@ -72,6 +78,24 @@ def test_logits_and_mel_of_16_requests_are_what_each_gives_alone(tts, golden):
         errors = [error(batched, work(n)) for n, batched in enumerate(at_once(work))]
         print(work.__name__, max(errors))
         assert max(errors) < limit(tts)
+
+
+def test_16_streams_that_share_the_cache_give_the_mel_of_none(tts, golden):
+    def mel(n):
+        return streamed_mel(tts, flow_voice(golden, 60 + 37 * (n % 4)), Chunking(0, 1 + 3 * n))
+
+    uncached = (streamed_mel(tts, flow_voice(golden, 60 + 37 * n), WHOLE, cached=False) for n in range(4))
+    errors = list(map(error, at_once(mel), list(uncached) * 4))
+    assert max(errors) < limit(tts) and tts.cache_stats().held == 0
+
+
+def test_a_capture_that_fails_leaves_plain_launches_and_later_captures_working():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graphs, ones = CudaGraphs(True), torch.ones(4, device="cuda")
+        for n in range(1, 4):
+            assert graphs("reads on the host", lambda x: (x + float(x.sum()),), n * ones)[0].tolist() == [5 * n] * 4
+            assert graphs("sound", lambda x: (x + 1,), n * ones)[0].tolist() == [n + 1] * 4
+    torch.cuda.empty_cache()
 
 
 def test_a_seed_gives_the_same_audio_every_time(tts, golden):

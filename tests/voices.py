@@ -3,9 +3,11 @@
 import torch
 
 from cosyexport import Voice
+from cosyexport.runtime.talker.speech_tokens import reader_of
 from cosyexport.validators.checks import relative_error
 
 TEXT = "Hello there, all is well today."
+TOKENS = list(range(0, 110 * 53, 53))
 
 
 def error(actual, expected):
@@ -26,3 +28,15 @@ def flow_voice(golden, tokens=18):
     repeats = tokens // 18 + 1
     mel = golden["flow.prompt_mel"][0].repeat(1, repeats)[:, : 2 * tokens]
     return Voice(None, golden["flow.prompt_tokens"][0].repeat(repeats)[:tokens], mel, golden["flow.speaker"][0])
+
+
+def streamed_mel(tts, voice, chunking, tokens=TOKENS, between=lambda: None, cached=True):
+    """As a stream solves it. `between` is called before each window."""
+
+    def windows():
+        for window in tts._pipeline.planner(voice).streaming(reader_of(iter(tokens)), chunking):
+            between()
+            yield window
+
+    with tts._admission.enter() as request:
+        return tts._pipeline.mel(windows(), voice, request, cached)

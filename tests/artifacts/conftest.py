@@ -11,7 +11,7 @@ def few_trials():
     trials = graph.graph_trials
 
     def few(*arguments):
-        return (trial for trial in trials(*arguments[:4]) if trial.name == "odd length")
+        return (trial for trial in trials(*arguments[:4]) if trial.name in ("odd length", "unequal pasts"))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graph, "graph_trials", few)

@@ -47,6 +47,7 @@ def gpu(contents, broken, monkeypatch):
 
     monkeypatch.setattr("cosyexport.engines.kernels.talker.decoder.FusedDecoder", stand_in)
     monkeypatch.setattr("cosyexport.engines.kernels.vocoder.decoder.FusedVocoder", stand_in)
+    monkeypatch.setattr("cosyexport.engines.kernels.flow.runner.FusedFlow", stand_in)
     monkeypatch.setattr("cosyexport.engines.kernels.talker.sampler.sample", sample)
     gpu = FakeGpu()
     for module in (load, verify):
@@ -67,16 +68,23 @@ def statuses(report):
 def test_auto_runs_them_only_once_they_pass(contents, broken, works, fails):
     broken.append(fails)
     with Synthesizer.load(contents.bundle.root) as auto, Synthesizer.load(contents.bundle.root, "tensorrt") as engine:
-        assert auto.precisions == engine.precisions | {f"{works}-fused": "fp16-guarded"} != engine.precisions
+        assert auto.precisions == engine.precisions | dict.fromkeys([f"{works}-fused", "flow-fused"], "fp16-guarded")
+        assert auto.precisions != engine.precisions
         first, second = (
             tts.speak("Hi.", tts.voice("demo"), seed=0, min_tokens=9, max_tokens=9) for tts in (auto, engine)
         )
         assert np.array_equal(first, second)
 
 
+def test_the_flows_kernels_stand_or_fall_for_both_of_its_graphs(contents, broken):
+    broken.append("flow_cached")
+    with Synthesizer.load(contents.bundle.root) as tts:
+        assert {name for name in tts.precisions if name.endswith("-fused")} == BOTH
+
+
 def test_weights_that_cannot_be_fetched_stop_nothing_and_leave_no_verdict(contents, monkeypatch):
     def fetch(bundle, names):
-        if {"weights/llm.safetensors", "weights/hift.safetensors"} & set(names):
+        if {f"weights/{network}.safetensors" for network in ("llm", "flow", "hift")} & set(names):
             raise CosyExportError("It is read-only, or the Hub is down.")
 
     with monkeypatch.context() as patch:

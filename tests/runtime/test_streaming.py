@@ -69,8 +69,8 @@ def test_default_chunks_are_the_originals(reference):
 def test_a_head_start_only_cuts_the_first_window_at_a_border(reference, room, prompt, count, left_context):
     plain, early = (plan(reference, 2 * (room + prompt), prompt, count, Chunking(left_context), on) for on in (0, 1))
     border = -(prompt + 5) % 25 + 5
-    if border >= plain[0].end or count < border + 3:
-        assert early == plain
+    if early == plain:
+        assert border >= 25 or count < border + 3 or room < 50
     else:
         assert early[0] == Window(0, 0, border, border, list(range(border + 3)), True, False, True, True)
         assert early[1:] == [replace(plain[0], keep_from=border), *plain[1:]]

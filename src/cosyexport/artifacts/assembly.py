@@ -22,6 +22,7 @@ def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], bat
     runners = {
         name: TorchRunner(spec, partial(REGISTRY[name].reference, reference), reference.device)
         for name, spec in specs.items()
+        if not REGISTRY[name].reads_own_cache
     }
     tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
     talker = TalkerModel(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))

@@ -8,14 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from cosyexport.artifacts.contents import Contents
+from cosyexport.checkpoint.config.dims import DiTDims, ModelDims
 from cosyexport.engines.runner import Runner
+from cosyexport.exporters.kernel_weights.flow import pack_dit
 from cosyexport.exporters.kernel_weights.talker import pack_talker
 from cosyexport.exporters.kernel_weights.vocoder import pack_vocoder
 from cosyexport.runtime.talker.sampling import Sampler
-from cosyexport.validators.cases.trials import Trial
-
-# Opens a graph's engine, for kernels that leave some calls to it. An engine that nobody asks for takes no memory.
-OpenEngine = Callable[[str], Runner]
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,14 @@ class Kernels:
 
     name: str
     sources: tuple[str, ...]  # globs in this package: a change to those files ends the kernels' verdict
-    open: Callable[[Contents, torch.device, OpenEngine], Fused]
-    covers: Callable[[Trial], bool] | None = None  # the trials that reach the kernels, if not all do
+    open: Callable[[Contents, torch.device], Fused]
+    why_not: Callable[[ModelDims], str | None] = lambda dims: None  # for a model that they do not fit
 
 
 SHARED_SOURCES = ("engines/kernels/*.py",)
 
 
-def _open_talker(contents: Contents, device: torch.device, open_engine: OpenEngine) -> Fused:
+def _open_talker(contents: Contents, device: torch.device) -> Fused:
     from cosyexport.engines.kernels.talker.decoder import FusedDecoder
     from cosyexport.engines.kernels.talker.sampler import sample
 
@@ -46,7 +44,31 @@ def _open_talker(contents: Contents, device: torch.device, open_engine: OpenEngi
     return Fused({"talker": decoder}, sample)
 
 
-def _open_vocoder(contents: Contents, device: torch.device, open_engine: OpenEngine) -> Fused:
+def _open_flow(contents: Contents, device: torch.device) -> Fused:
+    from cosyexport.engines.kernels.flow.dit import FusedDiT
+    from cosyexport.engines.kernels.flow.runner import FusedFlow
+
+    dims = contents.dims.flow
+    assert isinstance(dims.estimator, DiTDims)
+    specs = [spec for spec in contents.specs.values() if spec.network == "flow.estimator"]
+    positions = 2 * contents.options.limits.max_frames  # a padded call may be longer than any window
+    weights = pack_dit(contents.reference().flow, contents.cases.peaks.within("flow.estimator"), positions)
+    dit = FusedDiT(dims.estimator, dims.chunk_frames, weights, device)
+    return Fused({spec.name: FusedFlow(spec, dit) for spec in specs})
+
+
+def _why_no_fused_flow(dims: ModelDims) -> str | None:
+    sizes = dims.flow.estimator
+    if not isinstance(sizes, DiTDims):
+        return "They are for CosyVoice 3's DiT, and this flow has a U-Net."
+    are_powers_of_two = sizes.width.bit_count() == sizes.head_dim.bit_count() == 1
+    has_whole_tiles = sizes.head_dim >= 32 and not (sizes.mlp_width % 16 or dims.mel.bins % 16)
+    if not (are_powers_of_two and has_whole_tiles) or sizes.heads * sizes.head_dim != sizes.width:
+        return "Their tiles do not fit this DiT's sizes."
+    return None
+
+
+def _open_vocoder(contents: Contents, device: torch.device) -> Fused:
     from cosyexport.engines.kernels.vocoder.decoder import FusedVocoder
 
     weights = pack_vocoder(contents.reference().hift.decoder)
@@ -57,6 +79,12 @@ TALKER_KERNELS = Kernels(
     "talker-fused",
     (*SHARED_SOURCES, "engines/kernels/talker/*.py", "exporters/kernel_weights/talker.py", "exporters/onnx/layers.py"),
     _open_talker,
+)
+FLOW_KERNELS = Kernels(
+    "flow-fused",
+    (*SHARED_SOURCES, "engines/kernels/flow/*.py", "engines/packed.py", "exporters/kernel_weights/flow.py"),
+    _open_flow,
+    _why_no_fused_flow,
 )
 VOCODER_KERNELS = Kernels(
     "vocoder-fused",

@@ -121,7 +121,7 @@ def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: b
 
 def _open(artifacts: Collection[Artifact]) -> tuple[dict[str, Runner], Sampler]:
     engines = Engines(artifact for artifact in artifacts if isinstance(artifact, Graph))
-    fused = [artifact.open(engines) for artifact in artifacts if isinstance(artifact, FusedKernels)]
+    fused = [artifact.open() for artifact in artifacts if isinstance(artifact, FusedKernels)]
     runners = {name: runner for kernels in fused for name, runner in kernels.runners.items()}
     return engines.beside(runners), next((kernels.sampler for kernels in fused if kernels.sampler), sample)
 

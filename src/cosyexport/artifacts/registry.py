@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from cosyexport.artifacts.fused import TALKER_KERNELS, VOCODER_KERNELS, Kernels
+from cosyexport.artifacts.fused import FLOW_KERNELS, TALKER_KERNELS, VOCODER_KERNELS, Kernels
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.exporters.onnx.flow import FlowGraph, encoder_graph
@@ -24,6 +24,7 @@ from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import bar
 from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.validators.cases import samples
+from cosyexport.validators.cases.cached_trials import cached_trials
 from cosyexport.validators.cases.samples import SampleMaker
 from cosyexport.validators.cases.store import Cases, Sample
 from cosyexport.validators.cases.talker_trials import talker_trials
@@ -37,6 +38,8 @@ class Entry:
     samples: Callable[[SampleMaker], Iterator[Sample]]  # its cases, made once, at the export
     trials: Callable[[TrialSource], Iterator[Trial]] = frame_trials  # the calls that are put together from those
     kernels: Kernels | None = None
+    # Its cache is in a form that only the graph knows, so `reference` can make its samples, but not repeat a call.
+    reads_own_cache: bool = False
 
 
 REGISTRY = {
@@ -56,6 +59,15 @@ REGISTRY = {
         lambda reference, spec, rung, peaks: FlowGraph(reference.flow, spec, rung, peaks),
         as_graphs.flow,
         samples.flow,
+        kernels=FLOW_KERNELS,
+    ),
+    "flow_cached": Entry(
+        lambda reference, spec, rung, peaks: FlowGraph(reference.flow, spec, rung, peaks),
+        as_graphs.flow,
+        samples.flow_cached,
+        cached_trials,
+        FLOW_KERNELS,
+        reads_own_cache=True,
     ),
     "pitch": Entry(
         lambda reference, spec, rung, peaks: PitchGraph(reference.hift.pitch, peaks),

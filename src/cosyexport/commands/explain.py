@@ -26,6 +26,7 @@ from cosyexport.validators.diagnose.divergence import Finding, expose_blocks, fi
 from cosyexport.validators.reports.report import Explanation, Report
 
 NO_BLOCKS = "This graph has no blocks to compare: the fault lies among its few layers."
+OWN_CACHE = "The reference cannot read this graph's cache. If the same network fails without one, see there."
 NO_FAILING_CALL = "No single call fails now. Either its errors add up over the pipeline's steps, or the fault is rare."
 NOT_A_GRAPH = "Only the runtime's graphs are compared block by block, and this is not one of them."
 
@@ -91,6 +92,8 @@ def _find(graph: Graph, verdict: Verdict, rung: Rung, folder: Path) -> Finding:
     spec = graph.spec
     if not spec.blocks:
         return NO_BLOCKS, None, {}
+    if REGISTRY[graph.name].reads_own_cache:
+        return OWN_CACHE, None, {}
     file = graph.onnx_path(rung)
     has_plan = rung.name == verdict.rung and verdict.plan is not None
     runner = graph.open(verdict) if has_plan else _open(graph.backend, rung, file, folder / "plain.plan", spec)

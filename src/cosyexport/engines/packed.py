@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+TILE_FRAMES = 64  # that one program takes. On an H200, 128 was slower at every length
 TILE_FIELDS = 5
 
 
@@ -24,17 +25,12 @@ class Layout(NamedTuple):
     # A tile that starts at its sequence's end is empty.
     tiles: Tensor
     blocks: Tensor  # (any,): the address of each cached block's first slab at step 0
-    tile_frames: int
     step_stride: int
     target_slab_stride: int
 
 
 class PackedEstimator(Protocol):
     device: torch.device
-
-    def tile_frames(self, longest: int) -> int:
-        """The frames that one program takes, where no sequence has more than `longest` new ones."""
-        ...
 
     def __call__(self, inputs: Tensor, step: Tensor, layout: Layout) -> Tensor:
         """inputs: (frames, 4 * bins) in fp16, as x, cond, mu, spks. Returns the velocity (frames, bins) in fp16."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.profiles.flow_cache import with_cache
 from cosyexport.profiles.rungs import BF16, FLOW_LADDER, FP16, FP16_GUARDED, FP32, FP32_SPLIT
 from cosyexport.profiles.spec import Axis, GraphSpec, Limits, Memory, Profile, Range, TensorSpec
 
@@ -35,7 +36,7 @@ Item = TypeVar("Item")
 
 def runtime_graphs(dims: ModelDims, limits: Limits) -> dict[str, GraphSpec]:
     """A declaration returns None for a model that has no such graph."""
-    declarations = _talker, _encoder, _flow, _pitch, _source, _vocoder
+    declarations = _talker, _encoder, _flow, _flow_cached, _pitch, _source, _vocoder
     return {spec.name: spec for spec in (declare(dims, limits) for declare in declarations) if spec}
 
 
@@ -166,6 +167,10 @@ def _flow(dims: ModelDims, limits: Limits) -> GraphSpec:
         fused_attention=True,
         blocks=dims.flow.estimator.block_names,
     )
+
+
+def _flow_cached(dims: ModelDims, limits: Limits) -> GraphSpec | None:
+    return with_cache(_flow(dims, limits), dims, limits)
 
 
 def _vocoder_profiles(limits: Limits) -> tuple[Profile, ...]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.engines.capture import retaining
 from cosyexport.engines.scratch import Scratch
 from cosyexport.progress import log
 
@@ -27,6 +28,7 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    retained: list[object]  # what the graph's kernels point into
 
 
 class CudaGraphs:
@@ -68,7 +70,7 @@ class CudaGraphs:
         try:
             recorded = self._inputs.like(inputs)
             graph = torch.cuda.CUDAGraph()
-            with _no_garbage_collection():
+            with _no_garbage_collection(), retaining() as retained:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     outputs = work(*recorded)
@@ -77,7 +79,7 @@ class CudaGraphs:
         except Exception as error:
             self._recover(error)
             return None
-        return _Recording(graph, recorded, outputs)
+        return _Recording(graph, recorded, outputs, retained)
 
     def _recover(self, error: Exception) -> None:
         if not self._has_warned:

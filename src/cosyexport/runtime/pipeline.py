@@ -74,9 +74,9 @@ class Pipeline:
             with closing(self.talker.talk(prompt, sampling, piece, request)) as runs:
                 yield TokenReader(runs, self.dims.talker)
 
-    def mel(self, windows: Iterator[Window], voice: Voice, request: Request) -> np.ndarray:
+    def mel(self, windows: Iterator[Window], voice: Voice, request: Request, cached: bool = True) -> np.ndarray:
         with self._flow_stream(voice) as flow:
-            jobs = (Render(request.playback, self._task(flow, window)) for window in windows)
+            jobs = (Render(request.playback, self._task(flow, window, cached)) for window in windows)
             return np.concatenate([self._render(job, request) for job in jobs], axis=1)
 
     def vocode(self, mel: np.ndarray, noise: np.ndarray | None, request: Request) -> np.ndarray:
@@ -139,8 +139,8 @@ class Pipeline:
             stream.holder.closed = True
             self.acoustic.cache.release(stream.holder)
 
-    def _task(self, flow: FlowStream, window: Window) -> FlowTask:
-        return FlowTask(self.dims.flow, flow, window, cached=self.acoustic.cache.capacity > 0)
+    def _task(self, flow: FlowStream, window: Window, cached: bool = True) -> FlowTask:
+        return FlowTask(self.dims.flow, flow, window, cached and self.acoustic.cache.capacity > 0)
 
     def _seconds(self, audio: np.ndarray) -> float:
         return len(audio) / self.dims.mel.sample_rate

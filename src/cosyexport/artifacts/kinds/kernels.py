@@ -49,6 +49,8 @@ class FusedKernels(Artifact):
         return f"engines/{self.backend.key}/{self.name}.json"
 
     def why_not(self) -> str | None:
+        if reason := self.kernels.why_not(self.contents.dims):
+            return reason
         if not ((whole := self._pipeline.current()) and whole.passed):
             return "A graph failed."
         for graph, engine in zip(self.graphs, self._engine_verdicts(), strict=True):
@@ -84,8 +86,8 @@ class FusedKernels(Artifact):
     def candidates(self, failed: Verdict | None) -> list[Candidate]:
         return [] if failed else [Candidate(rung=RUNG.name)]
 
-    def open(self, engines: Engines) -> Fused:
-        return self.kernels.open(self.contents, self.backend.device, engines.open)
+    def open(self) -> Fused:
+        return self.kernels.open(self.contents, self.backend.device)
 
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         try:
@@ -99,11 +101,11 @@ class FusedKernels(Artifact):
     def _checks(self, subject: Subject) -> list[Check]:
         cases = self.contents.cases
         engines = Engines(self._pipeline.graphs)
-        fused = self.open(engines)
+        fused = self.open()
         checks = []
         for graph in self.graphs:
             runner = fused.runners[graph.name]
-            trials = filter(self.kernels.covers, graph.trials(runner))
+            trials = graph.trials(runner)
             checks += check_graph(runner, subject, trials, graph_tolerance(runner, cases, tf32=False))
         if fused.sampler:
             checks.append(check_sampler(fused.sampler, subject, cases, self.contents.dims.talker, self.backend.device))

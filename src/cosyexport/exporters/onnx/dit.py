@@ -51,8 +51,9 @@ class _Block(nn.Module):
         self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor, past: Past
     ) -> tuple[Tensor, Past]:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors
-        qkv = self.qkv(self.modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], -1)
-        q, k, v = qkv.split(self.heads * self.head_dim, dim=-1)
+        inner = self.heads * self.head_dim
+        qkv = self.qkv(self.modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], 3 * inner)
+        q, k, v = qkv.split([inner] * 3, dim=-1)
         new = self._rotate(k, cos, sin), v.to(self.dtype)
         parts = self._rotate(q, cos, sin), *with_past(past, *new)
         q, k, v = (part.unflatten(-1, (self.heads, self.head_dim)).transpose(1, 2) for part in parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ class SampleMaker:
         """Last inputs that the graph does not declare are left out."""
         inputs = inputs[: len(self.spec.inputs)]
         outputs = self.function(self.reference, *inputs)
-        tensors = zip((*self.spec.inputs, *self.spec.outputs), (*inputs, *outputs), strict=True)
+        tensors = [*zip(self.spec.inputs, inputs, strict=False), *zip(self.spec.outputs, outputs, strict=False)]
         return Sample({declared.name: tensor.cpu() for declared, tensor in tensors}, label)
 
 
@@ -94,9 +94,33 @@ def _visible(reference: Reference, tokens: int, first: int | None = None) -> Ten
 
 
 def flow(maker: SampleMaker) -> Iterator[Sample]:
+    pair = _flow_pairs(maker)
+    last = maker.reference.dims.flow.steps - 1
+    lengths = [length for _, length in maker.lengths("frames")]
+    for length in lengths:
+        yield from pair(length, last // 2)
+    length = min(ODD_LENGTHS[-1], max(lengths))
+    yield from pair(length, 0, label="first step")
+    yield from pair(length, last, label="last step")
+    yield from pair(length, last // 2, first_frame=0, label="chunk mask")
+    for shift in (14, 37):  # unlabelled: in padded batches they give rows whose borders differ
+        yield from pair(length - shift % 5, last // 2, first_frame=shift)
+
+
+def flow_cached(maker: SampleMaker) -> Iterator[Sample]:
+    """Whole sequences under the chunk mask: one that fills the longest past, and two that end within a chunk."""
+    pair = _flow_pairs(maker)
+    dims = maker.reference.dims.flow
+    fewest = maker.spec.profiles[0].ranges["frames"].minimum
+    longest = maker.spec.longest("blocks") + 1
+    for length in longest * dims.chunk_frames, dims.chunk_frames + fewest, min(2, longest - 1) * dims.chunk_frames + 17:
+        yield from pair(length, dims.steps // 2, first_frame=0)
+
+
+def _flow_pairs(maker: SampleMaker) -> Callable[..., Iterator[Sample]]:
+    """Makes the conditional and the unconditional row of the first utterance, at any length and step."""
     network = maker.reference.flow
     device = maker.reference.device
-    last = network.dims.steps - 1
     tokens, prompt_mel, speaker = flow_inputs(maker.utterances[0].tensors)
     positions = torch.arange(len(tokens) * network.dims.frames_per_token, device=device)
     conditions = network.conditions(tokens, prompt_mel, speaker, positions)
@@ -111,15 +135,7 @@ def flow(maker: SampleMaker) -> Iterator[Sample]:
             frames = (tiled(part, length, 1) for part in (path[step], mu, cond))
             yield maker.sample(*frames, spks, visible.int(), maker.tensor([step]).int(), label=label)
 
-    lengths = [length for _, length in maker.lengths("frames")]
-    for length in lengths:
-        yield from pair(length, last // 2)
-    length = min(ODD_LENGTHS[-1], max(lengths))
-    yield from pair(length, 0, label="first step")
-    yield from pair(length, last, label="last step")
-    yield from pair(length, last // 2, first_frame=0, label="chunk mask")
-    for shift in (14, 37):  # unlabelled: in padded batches they give rows whose borders differ
-        yield from pair(length - shift % 5, last // 2, first_frame=shift)
+    return pair
 
 
 def pitch(maker: SampleMaker) -> Iterator[Sample]:

@@ -31,6 +31,10 @@ class Trial:
     inputs: Mapping[str, Tensor]
     expected: Mapping[str, Tensor]  # NaN where there is only padding
 
+    def judged(self, spec: GraphSpec) -> list[TensorSpec]:
+        """An output that has no expected value is checked through the later calls that read it."""
+        return [output for output in spec.outputs if output.name in self.expected]
+
 
 @dataclass(frozen=True)
 class TrialSource:

@@ -17,7 +17,7 @@ from cosyexport.engines.kernels.talker.packing import PackedTalker
 from cosyexport.engines.runner import Runner
 from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.models.features import flow_mel
-from cosyexport.runtime.acoustic.windows import WHOLE
+from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.request import Admission
 from cosyexport.runtime.talker import sequence
@@ -31,7 +31,7 @@ from cosyexport.validators.compare.graphs import graph_tolerance
 
 
 def check_pipeline(
-    engine: Pipeline,
+    pipeline: Pipeline,
     runners: Mapping[str, Runner],
     cases: Cases,
     backend: str,
@@ -39,7 +39,7 @@ def check_pipeline(
     outputs: Sequence[str] | None = None,
 ) -> Outcome:
     """Each output for the first utterance alone, and for all as a full batch, of which the worst is reported."""
-    utterances, stages, checks = cases.samples(PIPELINE), _Stages(engine, runners["vocoder"]), []
+    utterances, stages, checks = cases.samples(PIPELINE), _Stages(pipeline, runners["vocoder"]), []
     rows = _full_batch(runners["talker"])
     crowd = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
     blamed = {output: runner for runner in runners.values() for output in runner.spec.blamed_for}
@@ -49,12 +49,7 @@ def check_pipeline(
         limit = graph_tolerance(runner, cases, tf32, "waveform" if runner.spec.quantity == "audio" else None)
         # The second time round, a GPU replays what it recorded the first time.
         times = 2 if runner.capturable else 1
-        batches = {"alone": [utterances[:1]] * times, f"{len(crowd)} at once": [crowd] * times}
-        for case, rounds in (
-            {"each utterance": [[utterance] for utterance in utterances]}.items()
-            if output == "spectrum"
-            else batches.items()
-        ):
+        for case, rounds in _rounds(output, utterances, crowd, times).items():
             try:
                 error = max(_at_once(getattr(stages, output), batch) for batch in rounds)
                 checks.append(subject.judge(case, output, error, limit, len(utterances[0].tensors["tokens"])))
@@ -63,6 +58,17 @@ def check_pipeline(
             except SynthesisError as failure:
                 checks.append(replace(subject.failed(case, str(failure)), output=output))
     return Outcome(checks, stages.audio.get(utterances[0].label))
+
+
+def _rounds(output: str, utterances: list[Sample], crowd: list[Sample], times: int) -> dict[str, list[list[Sample]]]:
+    """For each case, the batches that are run one after another."""
+    if output == "spectrum":
+        return {"each utterance": [[utterance] for utterance in utterances]}
+    first = utterances[:1]
+    alone = (
+        {"cache miss": [first], "cache hit": [first] * times} if output == "mel_cached" else {"alone": [first] * times}
+    )
+    return alone | {f"{len(crowd)} at once": [crowd] * times}
 
 
 def _full_batch(talker: Runner) -> int:
@@ -79,28 +85,34 @@ def _at_once(measure: Callable[[Sample], float], utterances: Sequence[Sample]) -
 class _Stages:
     """One method for each output. It returns the error for an utterance."""
 
-    def __init__(self, engine: Pipeline, vocoder: Runner) -> None:
-        self._engine, self._vocoder, self._admission = engine, vocoder, Admission(2**31)
+    def __init__(self, pipeline: Pipeline, vocoder: Runner) -> None:
+        self._pipeline = pipeline
+        self._vocoder = vocoder
+        self._admission = Admission(2**31)
         self.audio: dict[str, np.ndarray] = {}
         self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve an utterance again
 
     def logits(self, utterance: Sample) -> float:
         ids, tokens = utterance.tensors["ids"].tolist(), utterance.tensors["tokens"].tolist()
         prompt = ids[: len(ids) - len(tokens) + 1]
-        return relative_error(forced_logits(self._engine, prompt, tokens), utterance.tensors["logits"])
+        return relative_error(forced_logits(self._pipeline, prompt, tokens), utterance.tensors["logits"])
 
     def mel(self, utterance: Sample) -> float:
-        self._mels.setdefault(id(utterance), mel := self._solve(utterance, streaming=False))
+        self._mels.setdefault(id(utterance), mel := self._solve(utterance))
         return relative_error(mel, utterance.tensors["mel"])
 
     def mel_streaming(self, utterance: Sample) -> float:
-        return relative_error(self._solve(utterance, streaming=True), utterance.tensors["mel_streaming"])
+        return relative_error(self._solve(utterance, WHOLE), utterance.tensors["mel_streaming"])
+
+    def mel_cached(self, utterance: Sample) -> float:
+        """In a stream's chunks, each of which follows the cached ones before it. No other output uses the cache."""
+        return relative_error(self._solve(utterance, Chunking(left_context=0)), utterance.tensors["mel_streaming"])
 
     def waveform(self, utterance: Sample) -> float:
         """Pitch, source and vocoder, from the reference's mel, for one second: the phase drifts after that."""
         with self._admission.enter() as request:
-            audio = self._engine.vocode(utterance.tensors["mel"].numpy(), None, request)
-        second = self._engine.dims.mel.sample_rate
+            audio = self._pipeline.vocode(utterance.tensors["mel"].numpy(), None, request)
+        second = self._pipeline.dims.mel.sample_rate
         return relative_error(torch.from_numpy(audio[:second]), utterance.tensors["audio"][:second])
 
     def spectrum(self, utterance: Sample) -> float:
@@ -108,30 +120,32 @@ class _Stages:
 
         An error of 1e-3 in the mel shifts the phase, and that alone moves the spectrum by more than any fault would.
         """
-        mel = self._mels[id(utterance)] if id(utterance) in self._mels else self._solve(utterance, streaming=False)
+        mel = self._mels[id(utterance)] if id(utterance) in self._mels else self._solve(utterance)
         inputs = {"mel": mel[None], "source": utterance.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
         audio = self._vocoder(inputs)["audio"][0].cpu()
         self.audio[utterance.label] = audio.numpy()
-        actual, expected = (flow_mel(wave, self._engine.dims.mel).exp() for wave in (audio, utterance.tensors["audio"]))
+        actual, expected = (
+            flow_mel(wave, self._pipeline.dims.mel).exp() for wave in (audio, utterance.tensors["audio"])
+        )
         return relative_error(actual, expected)
 
-    def _solve(self, utterance: Sample, streaming: bool) -> Tensor:
+    def _solve(self, utterance: Sample, chunking: Chunking | None = None) -> Tensor:
         tensors = utterance.tensors
         voice = Voice(None, tensors["voice_tokens"], tensors["voice_mel"], tensors["voice_speaker"])
-        planner, read = self._engine.planner(voice), reader_of(iter(tensors["tokens"].tolist()))
+        planner, read = self._pipeline.planner(voice), reader_of(iter(tensors["tokens"].tolist()))
         with self._admission.enter() as request:
-            windows = planner.streaming(read, WHOLE) if streaming else planner.offline(read)
-            return torch.from_numpy(self._engine.mel(windows, voice, request))
+            windows = planner.streaming(read, chunking) if chunking else planner.offline(read)
+            return torch.from_numpy(self._pipeline.mel(windows, voice, request, cached=chunking is not WHOLE))
 
 
-def forced_logits(engine: Pipeline, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
+def forced_logits(pipeline: Pipeline, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
     """The logits (len(tokens), head_size) from which each of `tokens` would be drawn, after the joint ids `prompt`.
 
     The prompt's first quarter stands for a voice's prefix, so a second call checks a hit in the prefix cache.
     """
-    assert engine.talker_worker is not None
+    assert pipeline.talker_worker is not None
     whole = sequence.Sequence((0,), 0.0, len(prompt) + len(tokens), prefix=tuple(prompt[: len(prompt) // 4]))
     generation = sequence.Generation(whole, prompt[len(whole.prefix) :], len(tokens), len(tokens), Stops.NONE, tokens)
-    engine.talker_worker.submit(generation)
+    pipeline.talker_worker.submit(generation)
     generation.read(len(tokens) + 1)
     return torch.stack(generation.logits)

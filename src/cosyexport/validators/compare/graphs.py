@@ -40,7 +40,7 @@ def check_graph(
     try:
         for trial in trials:
             outputs = runner(trial.inputs)
-            for tensor in runner.spec.outputs:
+            for tensor in trial.judged(runner.spec):
                 error = worst_row(tensor, outputs[tensor.name], trial.expected[tensor.name])
                 check = subject.judge(trial.name, tensor.name, error, limit, trial.length)
                 if own_error and check.is_near_miss:

@@ -34,7 +34,7 @@ class Fault:
 
 def find_fault(spec: GraphSpec, trial: Trial, outputs: Mapping[str, Tensor], limit: Tolerance) -> Fault | None:
     """The worst row of the first output that fails."""
-    for output in spec.outputs:
+    for output in trial.judged(spec):
         worst = max((Fault(trial, output, row) for row in range(trial.sizes["rows"])), key=lambda f: f.error(outputs))
         if worst.error(outputs) > limit.limit:
             return worst
@@ -76,7 +76,7 @@ def reference_outputs(
 def own_sizes(spec: GraphSpec, fault: Fault) -> dict[str, int]:
     """The sizes that the failing row fills."""
     sizes = {**fault.trial.sizes, "rows": 1}
-    for output in spec.outputs:
+    for output in fault.trial.judged(spec):
         known = ~fault.trial.expected[output.name].narrow(output.shape.index(ROWS), fault.row, 1).isnan()
         for dimension, axis in enumerate(output.shape):
             if isinstance(axis, Axis) and axis != ROWS:
@@ -98,5 +98,7 @@ def take_row(spec: GraphSpec, fault: Fault, sizes: Mapping[str, int]) -> Trial:
         return rows[tuple(slice(size) for size in declared.sized(sizes))]
 
     inputs = {declared.name: taken(declared, fault.trial.inputs[declared.name]) for declared in spec.inputs}
-    expected = {declared.name: taken(declared, fault.trial.expected[declared.name]) for declared in spec.outputs}
+    expected = {
+        declared.name: taken(declared, fault.trial.expected[declared.name]) for declared in fault.trial.judged(spec)
+    }
     return replace(fault.trial, sizes=sizes, inputs=inputs, expected=expected)

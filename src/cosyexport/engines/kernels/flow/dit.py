@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,27 +14,13 @@ from cosyexport.checkpoint.config.dims import DiTDims
 from cosyexport.engines.kernels.flow.attention import attend, rotate
 from cosyexport.engines.kernels.flow.layers import convolve, modulate, project
 from cosyexport.engines.kernels.flow.weights import Affine, DiTWeights
-from cosyexport.engines.packed import Layout
+from cosyexport.engines.packed import TILE_FRAMES, Layout
 
 FEW_FRAMES = 512  # up to here launches bound the time, and our product beats cuBLAS by overlapping them
-LONG_SEQUENCE = 768  # frames, from which larger tiles of queries pay
 ROTATED_AT_ONCE = 16
-
-
-class Tiling(NamedTuple):
-    frames: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int
-
-
-def product_tiling(frames: int, outputs: int) -> Tiling:
-    return Tiling(64, 32 if frames * outputs <= 2**18 else 64, 128, 4, 4)
-
-
-def attention_tiling(tile_frames: int) -> tuple[int, int, int]:
-    return (64, 4, 3) if tile_frames == 64 else (64, 8, 3)
+KEYS_AT_ONCE = 64
+PRODUCT_DEPTH = 128  # inputs at once
+PRODUCT_STAGES = 4
 
 
 class FusedDiT:
@@ -47,9 +33,6 @@ class FusedDiT:
         self._weights: DiTWeights = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), weights)
         overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
         self._launch: dict[str, Any] = {"OVERLAP": overlap, **({"launch_pdl": True} if overlap else {})}
-
-    def tile_frames(self, longest: int) -> int:
-        return 128 if longest >= LONG_SEQUENCE else 64
 
     def __call__(self, inputs: Tensor, step: Tensor, layout: Layout) -> Tensor:
         weights = self._weights
@@ -74,12 +57,11 @@ class FusedDiT:
                 return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)  # the tanh form, on a GPU
             return torch.addmm(layer.bias, x, layer.weight.T)
         result = x.new_empty(len(x), outputs)
-        tiling = product_tiling(len(x), outputs)
-        tile = math.gcd(outputs, tiling.outputs)
-        sizes = inputs, outputs, gelu, tiling.frames, tile, math.gcd(inputs, tiling.depth)
-        project[outputs // tile, cdiv(len(x), tiling.frames)](
-            x, *layer, result, len(x), *sizes, num_warps=tiling.warps, num_stages=tiling.stages, **self._launch
-        )
+        # Narrow tiles, where wider ones would leave multiprocessors idle.
+        tile = math.gcd(outputs, 32 if len(x) <= 2 * TILE_FRAMES else 64)
+        sizes = inputs, outputs, gelu, TILE_FRAMES, tile, math.gcd(inputs, PRODUCT_DEPTH)
+        grid = outputs // tile, cdiv(len(x), TILE_FRAMES)
+        project[grid](x, *layer, result, len(x), *sizes, num_stages=PRODUCT_STAGES, **self._launch)
         return result
 
     def _convolve(
@@ -88,7 +70,7 @@ class FusedDiT:
         layer = self._weights.position[number]
         groups, taps, group, _ = layer.weight.shape
         cache = self._cache_arguments(number, step, layout)
-        sizes = self.dims.width, group, taps, self.chunk_frames, layout.tile_frames
+        sizes = self.dims.width, group, taps, self.chunk_frames, TILE_FRAMES
         convolve[len(layout.tiles), groups](x, *layer, residual, result, *cache, *sizes, **self._launch)
 
     def _modulate(self, stream: Tensor, update: Tensor | None, norm: int, step: Tensor) -> Tensor:
@@ -106,12 +88,9 @@ class FusedDiT:
         tables = layout.positions, self._weights.cosines, self._weights.sines
         rotate[cdiv(len(qkv), ROTATED_AT_ONCE), 2](qkv, *tables, len(qkv), *heads, ROTATED_AT_ONCE, **self._launch)
         result = qkv.new_empty(len(qkv), heads[0])
-        keys, warps, stages = attention_tiling(layout.tile_frames)
-        sizes = *heads, self.chunk_frames, max(16, next_power_of_2(self.chunk_frames)), layout.tile_frames, keys
-        attend[len(layout.tiles), dims.heads](
-            qkv, result, layout.visible, *self._cache_arguments(slab, step, layout), *sizes,
-            num_warps=warps, num_stages=stages, **self._launch,
-        )  # fmt: skip
+        sizes = *heads, self.chunk_frames, next_power_of_2(self.chunk_frames), TILE_FRAMES, KEYS_AT_ONCE
+        cache = self._cache_arguments(slab, step, layout)
+        attend[len(layout.tiles), dims.heads](qkv, result, layout.visible, *cache, *sizes, **self._launch)
         return result
 
     @staticmethod

@@ -45,6 +45,7 @@ def convolve(
         present = frame < end
         at_step = tl.load(step).to(tl.int64) * step_stride + group
         has_past = first_block < end_block
+        earliest = tl.where(has_past, start - CHUNK, start)
         last_block = at_address(tl.load(blocks + end_block - 1, has_past, 0))
         past = last_block + at_step + ((slab + 1) * CHUNK + frame - start) * WIDTH
         new = x + frame * WIDTH + group
@@ -54,7 +55,7 @@ def convolve(
             behind = TAPS - 1 - tap
             is_new = frame - behind >= start
             pointers = (tl.where(is_new, new, past) - behind * WIDTH)[:, None] + channel[None, :]
-            inputs = tl.load(pointers, (present & (is_new | has_past))[:, None], 0.0)
+            inputs = tl.load(pointers, (present & (frame - behind >= earliest))[:, None], 0.0)
             total = tl.dot(inputs, tl.load(taps + tap * (GROUP * GROUP)), total)
         y = _mish(total + tl.load(bias + group + channel)[None, :])
         own = frame[:, None] * WIDTH + group + channel[None, :]

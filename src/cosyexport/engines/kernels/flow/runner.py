@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from cosyexport.engines.packed import Layout, PackedEstimator
+from cosyexport.engines.packed import TILE_FRAMES, Layout, PackedEstimator
 from cosyexport.engines.runner import bind
 from cosyexport.profiles.rungs import FP16_GUARDED
 from cosyexport.profiles.spec import GraphSpec
@@ -48,12 +48,18 @@ class FusedFlow:
             blocks = _addresses(cache, torch.arange(rows * cache.shape[1], device=self.device) * cache.stride(1))
             end_block = (row + 1) * cache.shape[1]
             first_block = end_block - past
-        tile_frames = self.packed.tile_frames(frames)
         start = row * frames
-        firsts = start + torch.arange(0, frames, tile_frames, device=self.device)
+        firsts = start + torch.arange(0, frames, TILE_FRAMES, device=self.device)
         tiles = torch.stack(torch.broadcast_tensors(firsts, start, start + frames, first_block, end_block), dim=2)
-        per_frame = (table.flatten().contiguous() for table in (positions, inputs["visible"].long(), targets))
-        return Layout(*per_frame, tiles.flatten(0, 1), blocks, tile_frames, 0, slab_stride)  # type: ignore[call-arg,arg-type]
+        return Layout(
+            positions=positions.flatten().contiguous(),
+            visible=inputs["visible"].flatten().long(),
+            targets=targets.flatten().contiguous(),
+            tiles=tiles.flatten(0, 1),
+            blocks=blocks,
+            step_stride=0,
+            target_slab_stride=slab_stride,
+        )
 
 
 def _addresses(tensor: Tensor, offsets: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
-from cosyexport.engines.packed import TILE_FIELDS, Layout, PackedEstimator
+from cosyexport.engines.packed import TILE_FIELDS, TILE_FRAMES, Layout, PackedEstimator
 from cosyexport.models.flow import starting_noise, time_grid
 from cosyexport.profiles.flow_cache import cache_block_shape
 from cosyexport.runtime.acoustic.flow.solver import Encoded, gather_inputs
@@ -35,7 +35,7 @@ class PackedSolver:
         self._noise = starting_noise(self._bins).to(self._device)
         self._step_sizes = time_grid(dims.flow).diff().to(self._device)
         self.longest_cached = max_frames
-        self._block_strides = cache_block_strides(dims)
+        self._block_strides = _block_strides(dims)
 
         # Recorded steps read and write these in place.
         most = next(size for size in BUCKETS if size >= max(max_frames, 2 * PACKED_FRAMES))
@@ -46,18 +46,17 @@ class PackedSolver:
         self._step = self._noise.new_zeros(1, dtype=torch.int32)
 
     def fits(self, spans: Sequence[Span]) -> bool:
-        return len(spans) <= MAX_SPANS and self._sizes(spans)[0] <= PACKED_FRAMES
+        return len(spans) <= MAX_SPANS and _padded_frames(spans) <= PACKED_FRAMES
 
     def usual_batches(self) -> Iterator[tuple[list[int], int | None]]:
-        """Each size in short spans, and in spans as long as they can be: those may get larger tiles."""
+        longest = min(256, self.longest_cached)
         for size in reversed(BUCKETS[: BUCKETS.index(PACKED_FRAMES) + 1]):
-            for longest in (min(size, self.longest_cached), min(256, self.longest_cached)):
-                yield [min(longest, size - start) for start in range(0, size, longest)], None
+            yield [min(longest, size - start) for start in range(0, size, longest)], None
 
     def __call__(self, spans: Sequence[Span], encoded: Encoded, steps: int) -> list[Tensor]:
-        frames, tile_frames = self._sizes(spans)
+        frames = _padded_frames(spans)
         *starts, _ = itertools.accumulate((span.frames for span in spans), initial=0)
-        layout = self._lay_out(spans, starts, frames, tile_frames)
+        layout = self._lay_out(spans, starts, frames)
         x, mu, cond = gather_inputs(spans, starts, frames, self._noise, encoded)
         owners = np.searchsorted(starts, np.arange(frames), side="right") - 1
         spks = encoded.spks.index_select(0, upload(owners, torch.int64, self._device))
@@ -66,7 +65,7 @@ class PackedSolver:
         self._inputs[frames : 2 * frames] = 0  # the unconditional rows follow the conditional ones
         self._step.zero_()
         for _ in range(steps):
-            self._graphs(("packed euler", frames, tile_frames), partial(self._euler_step, layout))
+            self._graphs(("packed euler", frames), partial(self._euler_step, layout))
         return [self._x[start : start + span.frames] for span, start in zip(spans, starts, strict=True)]
 
     def _euler_step(self, layout: Layout) -> tuple[()]:
@@ -78,19 +77,12 @@ class PackedSolver:
         self._step += 1
         return ()
 
-    def _sizes(self, spans: Sequence[Span]) -> tuple[int, int]:
-        """The frames that a batch is padded to, and those of a tile. Each span's last tile is partly empty."""
-        tile_frames = self._estimator.tile_frames(max(span.frames for span in spans))
-        tiled = sum(math.ceil(span.frames / tile_frames) for span in spans) * tile_frames
-        needed = max(sum(span.frames for span in spans), tiled // 2)
-        return next(size for size in BUCKETS if size >= needed), tile_frames
-
-    def _lay_out(self, spans: Sequence[Span], starts: Sequence[int], frames: int, tile_frames: int) -> Layout:
+    def _lay_out(self, spans: Sequence[Span], starts: Sequence[int], frames: int) -> Layout:
         chunk, item = self._dims.chunk_frames, self._inputs.element_size()
         step_stride, row_stride, slab_stride, frame_stride = self._block_strides
         per_frame = np.zeros((3, 2, frames), np.int64)
         positions, visible, targets = per_frame
-        tiles = np.zeros((4 * math.ceil(frames / tile_frames), TILE_FIELDS), np.int64)
+        tiles = np.zeros((4 * frames // TILE_FRAMES, TILE_FIELDS), np.int64)
         rows = np.arange(2)[:, None] * row_stride * item
         in_block = rows + np.arange(chunk) * frame_stride * item
         used: list[tuple[int, ...]] = []
@@ -103,16 +95,23 @@ class PackedSolver:
             for row in range(2):
                 first, end = row * frames + start, row * frames + start + span.frames
                 past = len(blocks), len(blocks) + len(span.past)
-                used += [(tile, first, end, *past) for tile in range(first, end, tile_frames)]
+                used += [(tile, first, end, *past) for tile in range(first, end, TILE_FRAMES)]
                 blocks += [block.data_ptr() + row * row_stride * item for block in span.past]
         tiles[: len(used)] = used
         host = np.concatenate([per_frame.ravel(), tiles.ravel(), np.array(blocks, np.int64)])
         self._tables[: len(host)] = upload(host, torch.int64, self._device)
         sizes = [2 * frames] * 3 + [tiles.size]
-        *tables, tile_table, block_table = self._tables.split([*sizes, len(self._tables) - sum(sizes)])
-        return Layout(*tables, tile_table.view(tiles.shape), block_table, tile_frames, step_stride, slab_stride)  # type: ignore[call-arg,arg-type]
+        *by_frame, tile_table, block_table = self._tables.split([*sizes, len(self._tables) - sum(sizes)])
+        return Layout._make([*by_frame, tile_table.view(tiles.shape), block_table, step_stride, slab_stride])
 
 
-def cache_block_strides(dims: ModelDims) -> tuple[int, ...]:
+def _padded_frames(spans: Sequence[Span]) -> int:
+    """Each span's last tile is partly empty, so a batch has room for twice the tiles that its frames would fill."""
+    tiles = sum(math.ceil(span.frames / TILE_FRAMES) for span in spans)
+    needed = max(sum(span.frames for span in spans), tiles * TILE_FRAMES // 2)
+    return next(size for size in BUCKETS if size >= needed)
+
+
+def _block_strides(dims: ModelDims) -> tuple[int, ...]:
     """Of a block's steps, guidance rows, slabs and frames."""
     return torch.empty(cache_block_shape(dims), device="meta").stride()[:4]
