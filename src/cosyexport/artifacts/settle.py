@@ -91,7 +91,14 @@ def settle(artifact: Artifact, failed: Verdict | None = None, *, again: bool = T
     assert verdict is not None
     if not check:
         return verdict
-    return _record(artifact, _fall_back(artifact, verdict) if artifact.fallback and verdict.failures else verdict)
+    if artifact.fallback and verdict.failures:  # that is slower, but no failure of the bundle
+        reason = f"{artifact.fallback} runs in its place: {verdict.reasons_to_leave()[-1]}."
+        log.warning("%s is not used. %s", artifact.name, reason)
+        if verdict.gave_up:
+            return _not_run(artifact, reason)
+        verdict = replace(verdict, passed=None, checks=_not_run(artifact, reason).checks)
+    _record(artifact, verdict)
+    return verdict
 
 
 def _known(artifact: Artifact, again: bool) -> Verdict | None:
@@ -119,22 +126,13 @@ def _not_run(artifact: Artifact, reason: str) -> Verdict:
     return Verdict(graph=artifact.name, rung="-", device="", library="", graph_sha256="", checks=[row])
 
 
-def _fall_back(artifact: Artifact, failed: Verdict) -> Verdict:
-    """That is slower, but no failure of the bundle. Wrong numbers are remembered; a library that gave up is not."""
-    reason = f"{artifact.fallback} runs in its place: {failed.reasons_to_leave()[-1]}."
-    log.warning("%s is not used. %s", artifact.name, reason)
-    not_run = _not_run(artifact, reason)
-    return not_run if failed.gave_up else replace(failed, passed=None, checks=not_run.checks)
-
-
-def _record(artifact: Artifact, verdict: Verdict) -> Verdict:
-    if artifact.verdict_file is None or not verdict.library:
-        return verdict
+def _record(artifact: Artifact, verdict: Verdict) -> None:
+    if artifact.verdict_file is None:
+        return
     if artifact.contents.bundle.writable:
         artifact.contents.bundle.write_json(artifact.verdict_file, verdict.to_json())
     else:
         log.warning("A read-only bundle cannot keep this verdict. Run `cosyexport verify` on a copy, and use that.")
-    return verdict
 
 
 def known_verdicts(artifacts: Sequence[Artifact], unwritten: Collection[str] = ()) -> dict[Artifact, Verdict]:
