@@ -163,12 +163,16 @@ def settle_all(
     everything = [*dict.fromkeys(exports.values()), *jobs.values()]
     results = dict(zip(everything, run_jobs(everything), strict=True))
     verdicts = {artifact: known.get(artifact) or results[jobs[artifact]] for artifact in artifacts}
-    for artifact, verdict in verdicts.items():
-        artifact.contents.reload()
-        # The pipeline's check may have made a graph step down since its own job.
-        if verdict.passed and (later := artifact.recorded()) and len(later.stepped_down) > len(verdict.stepped_down):
-            verdicts[artifact] = later
-    return verdicts
+    # The pipeline's check may have made a graph step down. What was checked beside that graph is checked again.
+    moved = {artifact: later for artifact in artifacts if (later := _stepped_down_since(artifact, verdicts[artifact]))}
+    affected = [artifact for artifact in artifacts if moved.keys() & artifact.needs]
+    return verdicts | moved | (settle_all(affected, again=True) if affected else {})
+
+
+def _stepped_down_since(artifact: Artifact, verdict: Verdict) -> Verdict | None:
+    artifact.contents.reload()
+    later = artifact.recorded() if verdict.passed else None
+    return later if later and len(later.stepped_down) > len(verdict.stepped_down) else None
 
 
 def _settle_after(artifact: Artifact, again: bool, check: bool, *_results: Any) -> Verdict:

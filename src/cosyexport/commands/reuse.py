@@ -71,6 +71,10 @@ def keep_engines(old: Contents, new: Contents) -> None:
     verdicts = [file for file in _verdict_files(old) if file.stem in names]
     if kept := {file.stem: None for file in verdicts if _link(old, new, _still_valid(old, new, file))}:
         log.info("Kept the plans and verdicts of %s.", ", ".join(kept))
+    # What the builder has timed or compiled depends on a graph's shapes and not on its weights, so it still saves time.
+    engines = (f"engines/{key}" for key in new.bundle.manifest.engine_keys())
+    caches = [name for name in old.bundle.manifest.under(*engines) if name.endswith((".timing", ".kernels"))]
+    _link(old, new, [name for name in caches if not new.bundle.has(name)])
 
 
 def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]:

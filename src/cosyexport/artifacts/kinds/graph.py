@@ -14,12 +14,11 @@ from torch import Tensor
 
 from cosyexport.artifacts.contents import EMBEDDINGS, Contents, cases_file, graph_file, weights_file
 from cosyexport.artifacts.registry import REGISTRY, export_graph, graph_trials
-from cosyexport.artifacts.settle import Artifact
+from cosyexport.artifacts.settle import Artifact, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.engines.backend import CPU, PLAIN, Backend, BackendRunner, RunOptions
 from cosyexport.engines.runner import Runner, own_stream
 from cosyexport.engines.scratch import Scratch
-from cosyexport.errors import CosyExportError
 from cosyexport.files import sha256_of, write_atomically
 from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import Rung
@@ -132,7 +131,7 @@ class Engine(Artifact):
         timing_cache = f"{self._stem}.timing"
         own = {file for file in bundle.listed("engines") if file.startswith(f"{self._stem}.")}
         # First, so that an old plan can never be taken for this candidate's.
-        if outdated := own - {self.verdict_file, timing_cache}:
+        if outdated := own - {self.verdict_file, timing_cache, self._kernels_file(candidate)}:
             bundle.remove(outdated)
         graph = self.onnx_path(self.spec.rung(candidate.rung))
         with bundle.adding() as scratch:
@@ -161,7 +160,7 @@ class Engine(Artifact):
             return self.backend.open(self.spec, rung, self.onnx_path(rung), options)
         plan = self.plan_file(verdict)
         if plan is None or bundle.sha256(plan) != verdict.plan_sha256:
-            raise CosyExportError(f"The {self.name} engine was built anew by another process meanwhile. Try again.")
+            raise Unavailable(f"The {self.name} engine was built anew by another process meanwhile. Try again.")
         if bundle.has(kernels := self._kernels_file(verdict)):
             options = replace(options, kernel_cache=bundle.path(kernels))
         spec = replace(self.spec, specialized=self.spec.specialized and not verdict.generic_kernels)

@@ -34,7 +34,7 @@ class WholePipeline(Artifact):
         self.contents = graphs[0].contents
         self.backend = graphs[0].backend
         self.backend_name = self.backend.name
-        self.gigabytes = max(graph.gigabytes for graph in graphs if graph.spec.stage == "talker")
+        self.gigabytes = sum(g.spec.memory.gigabytes(self.contents.gigabytes(g.spec.weights)) for g in graphs)
 
     @property
     def verdict_file(self) -> str:
