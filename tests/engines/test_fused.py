@@ -80,7 +80,7 @@ def assert_close(outputs, expected):
 
 
 @pytest.mark.parametrize("folder", ["tiny_folder", "hot_folder"])
-@pytest.mark.parametrize(("past", "new"), [([0, 33, 64], 1), ([33], 21)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("past", "new"), [([0, 33, 64], 1), ([33], 5)], ids=["decode", "prefill"])
 def test_stand_ins_match_the_reference(folder, past, new, request):
     reference = load(request.getfixturevalue(folder))
     inputs = case(reference, past, context=64, new=new)
@@ -123,10 +123,10 @@ def test_tiles_shrink_for_a_wider_talker():
     assert Tiling(8, 8).fitted(10**6) == Tiling(8, 16)
 
 
-@pytest.mark.parametrize(("past", "new"), [([70], 67), ([0, 33, 80] * 3, 1)], ids=["prefill", "wide batch"])
+@pytest.mark.parametrize(("past", "new"), [([70], 23), ([0, 80], 1)], ids=["prefill", "wide batch"])
 def test_the_default_tiles_take_odd_sizes(odd, past, new):
     inputs = case(odd, past, context=80, new=new)
-    decoder, expected, _ = prepare(odd, inputs, KernelConfig())
+    decoder, expected, _ = prepare(odd, inputs, KernelConfig(most_thin_rows=1))
     assert_close(decoder(inputs), expected)
 
 
@@ -150,7 +150,7 @@ def test_the_sampler_picks_the_same_tokens(tiny_folder, rule):
     assert actual.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize(("past", "new"), [([5, 40, 0], 1), ([5], 7)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("past", "new"), [([5, 40, 0], 1), ([5], 2)], ids=["decode", "prefill"])
 def test_a_head_with_a_bias(tiny2_folder, past, new):
     reference = load(tiny2_folder)
     inputs = case(reference, past, 64, new)

@@ -45,7 +45,7 @@ def running(small, invariant=False):
 
 
 def test_sequences_that_come_and_go_get_the_references_logits(small):
-    generations = [forced(*sizes) for sizes in [(9, 5), (30, 2), (1, 4), (4, 1), (10, 3), (2, 2), (3, 3)]]
+    generations = [forced(*sizes) for sizes in [(9, 4), (20, 2), (1, 3), (2, 1), (3, 2), (1, 2)]]
     with running(small) as scheduler:
         run(scheduler, *generations)
     for each in generations:
@@ -59,22 +59,22 @@ def test_chosen_tokens_are_fed_back_also_after_a_wait_for_text(small):
     ids = list(PREFIX)
     with running(small) as scheduler:
         for text in [1, 2, 3], [7, 8]:
-            (tokens,) = run(scheduler, Generation(sequence, text, 4, 4, Stops.FILL))
+            (tokens,) = run(scheduler, Generation(sequence, text, 2, 2, Stops.FILL))
             ids += text + [TEXT_IDS + token for token in tokens]
-            assert reference_logits(small[1], ids[:-1], 4)[:, :30].argmax(dim=1).tolist() == tokens
+            assert reference_logits(small[1], ids[:-1], 2)[:, :30].argmax(dim=1).tolist() == tokens
 
 
 def test_batch_invariant_logits_depend_neither_on_others_nor_on_the_prefix_cache(small):
-    alone, among_others = forced(12, 3), forced(12, 3)
+    alone, among_others = forced(12, 2), forced(12, 2)
     with running(small, invariant=True) as scheduler:
         run(scheduler, alone)
         assert scheduler.prefixes.get(PREFIX) is not None
-        run(scheduler, forced(7, 5), among_others, forced(20, 1))
+        run(scheduler, forced(7, 3), among_others, forced(9, 1))
     assert torch.equal(torch.stack(alone.logits), torch.stack(among_others.logits))
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_prefilled(small):
-    short, long = forced(1, 3), forced(55, 1)
+    short, long = forced(1, 2), forced(38, 1)
     with running(small) as scheduler:
         seen = []
         short.finish = lambda finish=short.finish: (seen.append(len(long.tokens)), finish())

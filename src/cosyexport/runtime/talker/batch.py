@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from cosyexport.runtime.talker.sequence import Generation
 
+STEPS_AHEAD = 2  # queued on a GPU before the host reads a token, so that it never waits for the host
 STEP_POSITIONS = 1024  # prefilled between two tokens of the rows that decode, at most
 
 
 class Step:
     """A step that may still be running. Row `n` of `tokens` and `logits` belongs to `generations[n]`."""
 
-    def __init__(self, generations: list[Generation | None], tokens: Tensor, logits: Tensor) -> None:
+    def __init__(self, generations: Iterable[Generation | None], tokens: Tensor, logits: Tensor) -> None:
         self._rows = [(row, generation) for row, generation in enumerate(generations) if generation]
         host_logits = None
         for row, generation in self._rows:
@@ -25,7 +26,7 @@ class Step:
                 host_logits = logits.to("cpu", copy=True) if host_logits is None else host_logits
                 generation.logits.append(host_logits[row])
         self._tokens = tokens.to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
     def results(self) -> list[tuple[Generation, int]]:
         if self._copied is not None:

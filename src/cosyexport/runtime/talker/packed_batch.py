@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cosyexport.engines.kernels.talker.packing import COLUMNS, PackedTalker, Segment
+from cosyexport.engines.kernels.talker.packing import PackedTalker, Segment
 from cosyexport.runtime.cuda_graphs import upload
 from cosyexport.runtime.talker.batch import STEP_POSITIONS, Step
 from cosyexport.runtime.talker.model import TalkerModel
 from cosyexport.runtime.talker.sequence import Generation
+from cosyexport.runtime.talker.step_inputs import Fields, StepInputs
 
 USUAL_ROWS = 64
 CARD_SHARE = 1 / 8  # of the GPU's memory, for the caches of the rows beyond the bundle's --max-batch
@@ -27,7 +28,6 @@ CACHE_CAPACITIES = tuple(2**n for n in range(9, 17))  # positions; few sizes, so
 # A step is padded to one of these sizes, each of which is one CUDA graph.
 DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320)
 PREFILL_TOKENS = (64, 128, 192, 256, 320, 384, 512, 640, 768, STEP_POSITIONS)
-ROW_COLUMNS = 4  # a sampled row's last token, its index, and the sampler's four float32 settings
 
 
 @dataclass
@@ -38,6 +38,17 @@ class _Row:
     capacity: int
     length: int  # positions that have been launched
     prompt: list[int]  # joint ids that are still to be prefilled
+
+
+@dataclass
+class _Work:
+    """What goes into one step. The last three have an item for each row that is sampled."""
+
+    segments: list[Segment] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    sampled: list[Generation] = field(default_factory=list)
+    last: list[int] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
 
 
 class _Shape(NamedTuple):
@@ -57,12 +68,13 @@ class PackedBatch:
         self.spare_rows = rows // 4
         self.max_rows = rows + self.spare_rows
         self._rows: dict[Generation, _Row] = {}
+        self._step_inputs: dict[_Shape, StepInputs] = {}
         self._free = list(range(self.max_rows))
         # One more row than can be in use takes what the padding writes.
         self._recent = torch.full((self.max_rows + 1, model.dims.sampling.repeat_window), -1, device=model.device)
         # A step gathers its inputs from one table: the speech embedding, each row's next input, and this step's text.
         speech = model.embed.speech
-        self._inputs = torch.cat([speech, speech.new_zeros(len(self._recent) + STEP_POSITIONS, model.dims.width)])
+        self._embeddings = torch.cat([speech, speech.new_zeros(len(self._recent) + STEP_POSITIONS, model.dims.width)])
         self._first_next = len(speech)
         self._first_text = len(speech) + len(self._recent)
 
@@ -80,28 +92,21 @@ class PackedBatch:
 
     def launch(self) -> Step:
         """One token of each decoding row, and as much of the prompts as fits. A prompt's end gives its first token."""
-        work = {
-            generation: [self._next_input(generation, row)]
-            for generation, row in self._rows.items()
-            if not row.prompt and generation.launched < generation.max_tokens
-        }
-        prompts = self._take_prompts(STEP_POSITIONS - len(work))
-        work |= prompts
-        segments, inputs, sampled, ends = [], [], [], []
-        for generation, own_inputs in work.items():
-            row = self._rows[generation]
-            segments.append(self._extend(row, len(own_inputs)))
-            inputs += own_inputs
-            if not row.prompt:
-                sampled.append(generation)
-                ends.append((len(inputs) - 1, row.index))
+        work = _Work()
+        for generation, row in self._rows.items():
+            if not row.prompt and generation.launched < generation.max_tokens:
+                forced = generation.forced
+                source = self._first_next + row.index if forced is None else forced[generation.launched - 1]
+                self._add(work, generation, row, [source])
+        prompts = self._take_prompts(STEP_POSITIONS - len(work.sources))
+        for generation, sources in prompts.items():
+            self._add(work, generation, self._rows[generation], sources)
         if prompts:
-            shape = _Shape(_bucket(len(inputs), PREFILL_TOKENS), self.max_rows, None)
+            shape = _Shape(_bucket(len(work.sources), PREFILL_TOKENS), self.max_rows, None)
         else:
-            rows = _bucket(len(inputs), DECODE_ROWS)
-            shape = _Shape(rows, rows, max(segment.capacity for segment in segments))
-        tokens, logits = self._run(shape, segments, inputs, ends, [each.settings[each.launched] for each in sampled])
-        return Step([*sampled], tokens, logits)
+            rows = _bucket(len(work.sources), DECODE_ROWS)
+            shape = _Shape(rows, rows, max(segment.capacity for segment in work.segments))
+        return Step(work.sampled, *self._run(shape, work))
 
     def cache(self, generation: Generation, length: int) -> Tensor:
         return self._rows[generation].cache[:, :, :length].clone()
@@ -116,13 +121,10 @@ class PackedBatch:
         for rows in DECODE_ROWS[: DECODE_ROWS.index(_bucket(self.max_rows, DECODE_ROWS)) + 1]:
             shapes += [_Shape(rows, rows, context) for context in CACHE_CAPACITIES[:3]]
         for shape in shapes:
-            self._run(shape, [], [], [], [])
-
-    def _next_input(self, generation: Generation, row: _Row) -> int:
-        return self._first_next + row.index if generation.forced is None else generation.forced[generation.launched - 1]
+            self._run(shape, _Work())
 
     def _take_prompts(self, room: int) -> dict[Generation, list[int]]:
-        """Up to `room` ids, in the order of admission, as rows of the input table. Their text is uploaded there."""
+        """Up to `room` ids, in the order of admission, as rows of the embeddings, to which their text is added."""
         vocab = self._model.dims.text_vocab
         taken: dict[Generation, list[int]] = {}
         text: list[int] = []
@@ -136,16 +138,21 @@ class PackedBatch:
                 taken[generation] = np.where(is_text, text_rows, ids - vocab).tolist()
                 text += ids[is_text].tolist()
         if text:
-            self._inputs[self._first_text : self._first_text + len(text)] = self._model.embed.text(text)
+            self._embeddings[self._first_text : self._first_text + len(text)] = self._model.embed.text(text)
         return taken
 
-    def _extend(self, row: _Row, count: int) -> Segment:
-        if row.length + count > row.capacity:
-            row.cache = self._new_cache(row.length + count, row.cache)
+    def _add(self, work: _Work, generation: Generation, row: _Row, sources: list[int]) -> None:
+        if row.length + len(sources) > row.capacity:
+            row.cache = self._new_cache(row.length + len(sources), row.cache)
             row.address = row.cache.data_ptr()
             row.capacity = row.cache.shape[2]
-        row.length += count
-        return Segment(row.address, row.capacity, row.length - count, count)
+        work.segments.append(Segment(row.address, row.capacity, row.length, len(sources)))
+        work.sources += sources
+        row.length += len(sources)
+        if not row.prompt:
+            work.sampled.append(generation)
+            work.last.append(len(work.sources) - 1)
+            work.indices.append(row.index)
 
     def _new_cache(self, length: int, start: Tensor | None) -> Tensor:
         """With room for `length` positions, and opening with those of `start`."""
@@ -155,40 +162,32 @@ class PackedBatch:
             cache[:, :, : start.shape[2]] = start
         return cache
 
-    def _run(
-        self,
-        shape: _Shape,
-        segments: list[Segment],
-        inputs: list[int],
-        ends: list[tuple[int, int]],
-        settings: list[np.ndarray],
-    ) -> tuple[Tensor, ...]:
-        """Everything that the step reads goes to the device in one array."""
-        input_rows = np.zeros(shape.tokens, np.int64)
-        input_rows[: len(inputs)] = inputs
-        rows = np.zeros((shape.rows, ROW_COLUMNS), np.int64)
-        rows[:, 1] = self.max_rows
-        if ends:
-            rows[: len(ends), :2] = ends
-            rows.view(np.float32)[: len(ends), 4:] = settings
-        message = np.concatenate([self._runner.layout(segments, shape.tokens).ravel(), rows.ravel(), input_rows])
-        name = "packed", self._inputs.data_ptr(), shape
-        return self._model.graphs(name, partial(self._step, shape), upload(message, torch.int64, self._model.device))
+    def _run(self, shape: _Shape, work: _Work) -> tuple[Tensor, ...]:
+        if shape not in self._step_inputs:
+            self._step_inputs[shape] = StepInputs(shape.tokens, shape.rows, self._model.device)
+        inputs = self._step_inputs[shape]
+        host = inputs.on_host
+        self._runner.lay_out(work.segments, host.layout)
+        # Where padding keeps an earlier step's values, they are valid ones, and their results go nowhere.
+        host.indices.fill(self.max_rows)
+        host.sources[: len(work.sources)] = work.sources
+        if rows := len(work.sampled):
+            host.last[:rows] = work.last
+            host.indices[:rows] = work.indices
+            host.settings[:rows] = [generation.settings[generation.launched] for generation in work.sampled]
+        inputs.upload()
+        return self._model.graphs(inputs, partial(self._step, inputs.on_device, shape.context))
 
-    def _step(self, shape: _Shape, message: Tensor) -> tuple[Tensor, Tensor]:
-        layout, rows, input_rows = message.split([shape.tokens * COLUMNS, shape.rows * ROW_COLUMNS, shape.tokens])
-        rows = rows.view(shape.rows, ROW_COLUMNS)
-        layout = layout.view(shape.tokens, COLUMNS)
-        x = self._inputs.index_select(0, input_rows)
-        if shape.context is None:
-            logits = self._runner.prefill(x, layout, rows[:, 0], self._invariant)
+    def _step(self, inputs: Fields[Tensor], context: int | None) -> tuple[Tensor, Tensor]:
+        x = self._embeddings.index_select(0, inputs.sources)
+        if context is None:
+            logits = self._runner.prefill(x, inputs.layout, inputs.last, self._invariant)
         else:
-            logits = self._runner.decode(x, layout, shape.context, self._invariant)
-        indices = rows[:, 1]
-        recent = self._recent[indices]
-        tokens = self._model.sampler(logits, rows[:, 2:].view(torch.float32), recent, self._model.dims)
-        self._recent[indices] = torch.cat([recent, tokens[:, None]], dim=1)[:, 1:]
-        self._inputs[self._first_next :][indices] = self._model.embed.speech[tokens]
+            logits = self._runner.decode(x, inputs.layout, context, self._invariant)
+        recent = self._recent[inputs.indices]
+        tokens = self._model.sampler(logits, inputs.settings, recent, self._model.dims)
+        self._recent[inputs.indices] = torch.cat([recent, tokens[:, None]], dim=1)[:, 1:]
+        self._embeddings[self._first_next :][inputs.indices] = self._model.embed.speech[tokens]
         return tokens, logits
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cosyexport.engines.kernels.talker.packing import PackedTalker
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.cuda_graphs import release_cached_memory
-from cosyexport.runtime.talker.batch import STEP_POSITIONS, Batch, Step
+from cosyexport.runtime.talker.batch import STEP_POSITIONS, STEPS_AHEAD, Batch, Step
 from cosyexport.runtime.talker.model import TalkerModel
 from cosyexport.runtime.talker.packed_batch import PackedBatch
 from cosyexport.runtime.talker.padded_batch import PaddedBatch
@@ -18,7 +18,6 @@ from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops
 from cosyexport.runtime.talker.sequence import Generation, Sequence
 from cosyexport.runtime.worker import Worker, request_error
 
-STEPS_AHEAD = 2  # queued on a GPU before the host reads a token, so that it never waits for the host
 WARM_PROMPTS = 12, 100, 200, 400, 520, 600, 700, 900  # positions
 INVARIANT_CONTEXTS = (1024, 2048)  # a longer sequence shares its padded batch with fewer others
 PATIENCE_S = 0.04  # how long a reader whose audio is due may be kept waiting for a fuller batch

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import TalkerDims
-from cosyexport.engines.kernels.talker.packing import POSITION, Segment, lay_out
+from cosyexport.engines.kernels.talker.packing import COLUMNS, POSITION, Segment, lay_out
 from cosyexport.engines.kernels.talker.thin_step import ThinConfig, ThinStep
 from cosyexport.engines.kernels.talker.tiled_step import Tile, TiledConfig, TiledStep, attention_queries
 from cosyexport.engines.kernels.talker.weights import load_matrices
@@ -26,22 +26,24 @@ class KernelConfig(NamedTuple):
     """Tuned for the released sizes on Hopper. Any other gives the same results, up to rounding."""
 
     thin: ThinConfig = ThinConfig()
-    most_thin_rows: int = 8
+    most_thin_rows: int = 16
     decode: TiledConfig = TiledConfig(
         qkv=Tile(64, 32, 128),
-        o=Tile(64, 32, 64, splits=2),
-        gate_up=Tile(64, 128),
+        o=Tile(64, 32, 64, splits=2, stages=8),
+        gate_up=Tile(64, 64, stages=6),
         down=Tile(64, 32, 64, splits=4, stages=6),
         head=Tile(64, 64),
+        attention_positions=128,
+        attention_stages=2,
     )
     prefill: TiledConfig = TiledConfig(
         qkv=Tile(64, 64),
-        o=Tile(64, 64),
+        o=Tile(64, 64, splits=2),
         gate_up=Tile(128, 128, warps=8, stages=3),
         down=Tile(64, 128, splits=4),
         head=Tile(64, 64),
     )
-    overlap: bool = True  # where the card can
+    overlap: bool = True  # the thin kernels' launches, where the card can
 
 
 class FusedDecoder:
@@ -64,19 +66,18 @@ class FusedDecoder:
         self.capturable = device.type == "cuda"
         config = config or KernelConfig()
         can_overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= OVERLAP_CAPABILITY
-        overlap = config.overlap and can_overlap
         matrices = load_matrices(weights, device)
         self._origin = self._new_caches(1, 1)
-        self._thin = ThinStep(dims, matrices, self._origin, config.thin, overlap)
-        self._decode = TiledStep(dims, matrices, self._origin, config.decode, overlap)
-        self._prefill = TiledStep(dims, matrices, self._origin, config.prefill, overlap)
+        self._thin = ThinStep(dims, matrices, self._origin, config.thin, config.overlap and can_overlap)
+        self._decode = TiledStep(dims, matrices, self._origin, config.decode)
+        self._prefill = TiledStep(dims, matrices, self._origin, config.prefill)
         self._most_thin_rows = config.most_thin_rows
         self._tile_tokens = attention_queries(dims) // (dims.heads // dims.kv_heads)
         angles = torch.arange(spec.longest("context") + spec.longest("new"))[:, None] * weights["frequencies"].cpu()
         self._rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
 
-    def layout(self, segments: list[Segment], tokens: int) -> np.ndarray:
-        return lay_out(segments, tokens, self._tile_tokens, self._origin.data_ptr())
+    def lay_out(self, segments: list[Segment], layout: np.ndarray) -> None:
+        lay_out(segments, layout, self._tile_tokens, self._origin.data_ptr())
 
     def prefill(self, x: Tensor, layout: Tensor, last: Tensor, invariant: bool) -> Tensor:
         tiles = min(len(x), len(x) // self._tile_tokens + len(last))  # each segment may end in a partial one
@@ -99,7 +100,9 @@ class FusedDecoder:
             slab[:, :, :context] = ready[name]
         pasts = ready["past"].tolist()
         segments = [Segment(caches[row].data_ptr(), caches.shape[3], past, new) for row, past in enumerate(pasts)]
-        layout = torch.from_numpy(self.layout(segments, rows * new)).to(self.device)
+        layout = torch.empty(rows * new, COLUMNS, dtype=torch.int64)
+        self.lay_out(segments, layout.numpy())
+        layout = layout.to(self.device)
         x = ready["embeddings"].reshape(rows * new, width).clone()
         with torch.cuda.device_of(x):
             if new == 1:

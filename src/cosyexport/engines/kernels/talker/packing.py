@@ -11,6 +11,7 @@ from torch import Tensor
 # The last two list attention's tiles, each a few neighbouring tokens of one sequence; there are fewer than lines.
 CACHE, CAPACITY, POSITION, TILE_START, TILE_TOKENS = range(COLUMNS := 5)
 CACHE_UNIT = 8  # fp16 values: counting in these tells the compiler that it may load 16 bytes at once
+_PADDING = np.array([column == CAPACITY for column in range(COLUMNS)], np.int64)
 
 
 class Segment(NamedTuple):
@@ -29,8 +30,8 @@ class PackedTalker(Protocol):
     With `invariant`, a token's result has the same bits in every step of either kind, whatever else the step holds.
     """
 
-    def layout(self, segments: list[Segment], tokens: int) -> np.ndarray:
-        """(tokens, COLUMNS) int64 for the segments, one after the other, and then padding."""
+    def lay_out(self, segments: list[Segment], layout: np.ndarray) -> None:
+        """Fill `layout`, (tokens, COLUMNS) int64, with the segments, one after the other, and then with padding."""
 
     def prefill(self, x: Tensor, layout: Tensor, last: Tensor, invariant: bool) -> Tensor:
         """Embeddings (tokens, width), overwritten -> the logits (rows, head_size) after each segment's `last` token."""
@@ -39,18 +40,24 @@ class PackedTalker(Protocol):
         """The same, where each segment is one token, and no sequence is longer than `context`."""
 
 
-def lay_out(segments: list[Segment], tokens: int, tile_tokens: int, origin: int) -> np.ndarray:
+def lay_out(segments: list[Segment], layout: np.ndarray, tile_tokens: int, origin: int) -> None:
     """Caches are given by their distance from `origin`, the address of a cache of one position for the padding."""
-    layout = np.zeros((tokens, COLUMNS), np.int64)
-    layout[:, CAPACITY] = 1
-    fields = np.array(segments, np.int64).reshape(-1, len(Segment._fields))
+    layout[:] = _PADDING
+    if all(segment.new == 1 for segment in segments):  # most steps, and NumPy's calls below would take longer
+        lines = [(_distance(each, origin), each.capacity, each.past, n, 1) for n, each in enumerate(segments)]
+        layout[: len(lines)] = lines or _PADDING
+        return
+    fields = np.array([(_distance(each, origin), each.capacity, each.past, each.new) for each in segments])
     counts = fields[:, -1]
-    address, capacity, past, new = fields.repeat(counts, axis=0).T
+    cache, capacity, past, new = fields.repeat(counts, axis=0).T
     within = np.arange(len(new)) - (counts.cumsum() - counts).repeat(counts)
-    layout[: len(new), CACHE] = (address - origin) // (2 * CACHE_UNIT)
+    layout[: len(new), CACHE] = cache
     layout[: len(new), CAPACITY] = capacity
     layout[: len(new), POSITION] = past + within
     starts = np.flatnonzero(within % tile_tokens == 0)
     layout[: len(starts), TILE_START] = starts
     layout[: len(starts), TILE_TOKENS] = np.minimum(new - within, tile_tokens)[starts]
-    return layout
+
+
+def _distance(segment: Segment, origin: int) -> int:
+    return (segment.address - origin) // (2 * CACHE_UNIT)

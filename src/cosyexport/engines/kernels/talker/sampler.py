@@ -1,4 +1,4 @@
-"""`runtime.sampling.sample` as one kernel."""
+"""`runtime.talker.sampling.sample` as one kernel."""
 
 # Triton gives annotations in a kernel a meaning of its own.
 # ruff: noqa: ANN001, ANN202

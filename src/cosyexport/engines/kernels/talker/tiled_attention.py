@@ -11,7 +11,6 @@ It walks the cache from its start in fixed strides, so a token's result does not
 import triton
 import triton.language as tl
 
-from cosyexport.engines.kernels.overlap import start_next_kernel, wait_for_inputs
 from cosyexport.engines.kernels.talker.caches import COLUMNS, TILE_START, TILE_TOKENS, locate
 
 
@@ -19,18 +18,16 @@ from cosyexport.engines.kernels.talker.caches import COLUMNS, TILE_START, TILE_T
 def attend(
     queries, layout, origin, block, mixed,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_TILE: tl.constexpr,
-    QUERIES: tl.constexpr, POSITIONS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
     """`queries`, already scaled, and `mixed` are (tokens, KV_HEADS, GROUP, HEAD_DIM)."""
-    start_next_kernel(OVERLAP)
     tile = layout + tl.program_id(0) * COLUMNS
     head = tl.program_id(1)
     first = tl.load(tile + TILE_START).to(tl.int32)
     count = tl.load(tile + TILE_TOKENS).to(tl.int32)
-    cache, head_stride, past = locate(origin, layout, first, HEAD_DIM)
-    wait_for_inputs(OVERLAP)
     if count == 0:
         return
+    cache, head_stride, past = locate(origin, layout, first, HEAD_DIM)
     line = tl.arange(0, QUERIES)[:, None]
     channel = tl.arange(0, DIM_TILE)[None, :]
     own = (((first + line // GROUP) * KV_HEADS + head) * GROUP + line % GROUP) * HEAD_DIM + channel

@@ -12,7 +12,6 @@ or on the other tokens.
 import triton
 import triton.language as tl
 
-from cosyexport.engines.kernels.overlap import prefetch, start_next_kernel, wait_for_inputs
 from cosyexport.engines.kernels.talker.caches import locate
 
 
@@ -20,13 +19,11 @@ from cosyexport.engines.kernels.talker.caches import locate
 def _multiply(
     x, weights, scales, tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     """This program's tokens (ROWS, 1), its first output, and its tile (ROWS, TILE) in float32."""
     PADDED: tl.constexpr = (INPUTS + 31) // 32 * 32
     STEPS: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
-    start_next_kernel(OVERLAP)
-    prefetch(weights, (OUTPUTS + 7) // 8 * 8 * PADDED, OVERLAP)
     token = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     first_output = tl.program_id(0) // SPLITS * TILE
     output = first_output + tl.arange(0, TILE)[None, :]
@@ -35,7 +32,6 @@ def _multiply(
     x += token * INPUTS + start + depth[None, :]
     weights += output // 8 * (8 * PADDED) + output % 8 * 32 + 8 * start + (depth // 32 * 256 + depth % 32)[:, None]
     scale = tl.load(scales + output, output < OUTPUTS, 0.0)
-    wait_for_inputs(OVERLAP)
     total = tl.zeros((ROWS, TILE), tl.float32)
     for step in range(STEPS):
         x_present = token < tokens
@@ -53,11 +49,11 @@ def project_qkv(
     x, weights, scales, tokens, biases, rotary, layout, origin, block, queries,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Keys and values go straight into the caches. `rotary` is (tokens, 2, HEAD_DIM / 2): cosines, then sines."""
     HALF: tl.constexpr = HEAD_DIM // 2
-    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS, OVERLAP)
+    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS)
     output = first_output + tl.arange(0, TILE)[None, :]
     first, second = (y + tl.load(biases + output, output < OUTPUTS, 0.0)).reshape(ROWS, TILE // 2, 2).split()
     pair = first_output // 2 + tl.arange(0, TILE // 2)[None, :]
@@ -78,10 +74,10 @@ def project_qkv(
 def project_gated(
     x, weights, scales, tokens, hidden,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Outputs come in pairs of gate and up; `hidden` (tokens, OUTPUTS / 2) gets silu(gate) * up."""
-    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS, OVERLAP)
+    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS)
     gate, up = y.reshape(ROWS, TILE // 2, 2).split()
     pair = first_output // 2 + tl.arange(0, TILE // 2)[None, :]
     present = (token < tokens) & (pair < OUTPUTS // 2)
@@ -92,10 +88,10 @@ def project_gated(
 def project(
     x, weights, scales, tokens, biases, sums,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`sums` is (SPLITS, tokens, OUTPUTS) in float32. Only a product in one piece may have `biases`."""
-    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS, OVERLAP)
+    token, first_output, y = _multiply(x, weights, scales, tokens, INPUTS, OUTPUTS, ROWS, TILE, DEPTH, SPLITS)
     output = first_output + tl.arange(0, TILE)[None, :]
     if biases is not None:
         y += tl.load(biases + output, output < OUTPUTS, 0.0)
@@ -103,21 +99,19 @@ def project(
     tl.store(sums + line * OUTPUTS + output, y, (token < tokens) & (output < OUTPUTS))
 
 
-@triton.jit(do_not_specialize=["tokens", "chosen_stride"], do_not_specialize_on_alignment=["chosen"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["chosen"])
 def add_and_normalize(
-    stream, sums, tokens, chosen, chosen_stride, eps, normalized,
-    WIDTH: tl.constexpr, WIDTH_TILE: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    stream, sums, tokens, chosen, eps, normalized,
+    WIDTH: tl.constexpr, WIDTH_TILE: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Add a product's partial sums to one token of the residual stream, and write its norm in fp16.
 
     The norm's gains are folded into the next weights. With `chosen`, those tokens are taken, and the stream stays.
     """
-    start_next_kernel(OVERLAP)
     channel = tl.arange(0, WIDTH_TILE)
-    wait_for_inputs(OVERLAP)
     token = tl.program_id(0)
     if chosen is not None:
-        token = tl.load(chosen + token * chosen_stride).to(tl.int32)
+        token = tl.load(chosen + token).to(tl.int32)
     x = tl.load(stream + token * WIDTH + channel, channel < WIDTH, 0.0)
     for split in tl.static_range(SPLITS):
         x += tl.load(sums + (split * tokens + token) * WIDTH + channel, channel < WIDTH, 0.0)

@@ -1,4 +1,7 @@
-"""A step over any number of packed tokens, in seven kernels a block."""
+"""A step over any number of packed tokens, in seven kernels a block.
+
+Unlike the thin kernels, these do not overlap their launches. That made them slower, and it keeps the flow off the GPU.
+"""
 
 from __future__ import annotations
 
@@ -46,14 +49,11 @@ def attention_queries(dims: TalkerDims) -> int:
 
 
 class TiledStep:
-    def __init__(
-        self, dims: TalkerDims, matrices: Mapping[str, Matrix], origin: Tensor, config: TiledConfig, overlap: bool
-    ) -> None:
+    def __init__(self, dims: TalkerDims, matrices: Mapping[str, Matrix], origin: Tensor, config: TiledConfig) -> None:
         self._dims = dims
         self._matrices = matrices
         self._origin = origin
         self._config = config
-        self._overlap = {"OVERLAP": overlap, "launch_pdl": overlap}
 
     def __call__(self, stream: Tensor, layout: Tensor, rotary: Tensor, tiles: int, last: Tensor | None) -> Tensor:
         """Embeddings (tokens, width), overwritten -> the logits after the tokens `last`, or after each."""
@@ -81,17 +81,15 @@ class TiledStep:
         return logits
 
     def _normalize(self, stream: Tensor, sums: Tensor, splits: int, result: Tensor, last: Tensor | None = None) -> None:
-        chosen = last, 0 if last is None else last.stride(0)
         sizes = self._dims.width, next_power_of_2(self._dims.width), splits
-        arguments = stream, sums, len(stream), *chosen, self._dims.norm_eps, result, *sizes
-        add_and_normalize[(len(result),)](*arguments, **self._overlap)
+        add_and_normalize[(len(result),)](stream, sums, len(stream), last, self._dims.norm_eps, result, *sizes)
 
     def _project(self, kernel: Any, name: str, x: Tensor, *rest: Tensor | int | None) -> None:
         matrix = self._matrices[name]
         tile: Tile = getattr(self._config, name.rpartition(".")[2])
         grid = cdiv(matrix.outputs, tile.outputs) * tile.splits, cdiv(len(x), tile.rows)
         sizes = matrix.inputs, matrix.outputs, tile.rows, tile.outputs, tile.depth, tile.splits
-        options = {"num_warps": tile.warps, "num_stages": tile.stages, **self._overlap}
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
         kernel[grid](x, matrix.fragments, matrix.scales, len(x), *rest, *sizes, **options)
 
     def _attend(self, queries: Tensor, layout: Tensor, tiles: int, block: int, mixed: Tensor) -> None:
@@ -100,4 +98,4 @@ class TiledStep:
         positions = max(SMALLEST_DOT, self._config.attention_positions // cdiv(dim_tile, USUAL_HEAD_DIM))
         sizes = dims.kv_heads, dims.heads // dims.kv_heads, dims.head_dim, dim_tile, attention_queries(dims), positions
         options = {"num_warps": self._config.attention_warps, "num_stages": self._config.attention_stages}
-        attend[tiles, dims.kv_heads](queries, layout, self._origin, block, mixed, *sizes, **options, **self._overlap)
+        attend[tiles, dims.kv_heads](queries, layout, self._origin, block, mixed, *sizes, **options)
