@@ -1,6 +1,7 @@
 """A stand-in's networks as the modules that people train, and their talker as the original's converters save it."""
 
 import json
+from functools import cache
 
 import torch
 from talker_samples import source
@@ -112,6 +113,7 @@ def adapted(module, config=None, **lora):
     return wrapped.eval()
 
 
+@cache
 def joint_tokenizer(model, spare=0):
     """As the original's converters make it, and the id of its first speech token. `spare` tokens come before that."""
     from transformers import PreTrainedTokenizerFast

@@ -101,7 +101,8 @@ def family_of(files: Collection[str], model: str) -> Family:
             return family
     raise CosyExportError(
         f"{model} is not a CosyVoice checkpoint: {NEWEST.config} is missing. "
-        f"Name the folder or repository that holds {NEWEST.config} and llm.pt, or restore the file."
+        f"Name the folder or repository that holds {NEWEST.config} and llm.pt, or restore the file. "
+        "An adapter or a Hugging Face talker goes in with --llm, beside the checkpoint that it was trained from."
     )
 
 

@@ -22,7 +22,7 @@ UNUSED_NAMES = ("epoch", "step", TEXT_HEAD)
 OLD_WEIGHT_NORM = {"weight_g": MAGNITUDE, "weight_v": DIRECTION}
 PRECISIONS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 NAMES_SHOWN = 3
-MATCH_CONFIG = "Use the weights and the config of the same model."
+MATCH_CONFIG = "Use the weights and the config of the same model. An adapter goes in with --llm or --flow."
 
 
 def read_network(path: Path, network: str, dims: ModelDims) -> dict[str, Tensor]:

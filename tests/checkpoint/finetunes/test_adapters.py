@@ -23,7 +23,7 @@ from trainable import (
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.errors import CosyExportError
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 WHOLE, ENCODER, CAUSAL_LM, BODY = "", "llm", "llm.model", "llm.model.model"
@@ -115,6 +115,11 @@ def test_an_adapter_of_a_converted_talker_may_change_its_speech_rows(tiny2_folde
     assert_same_logits(checkpoint, joint_logits(qwen, offset, checkpoint.dims.talker))
 
 
+def test_an_adapter_whose_tokenizer_is_the_other_familys_is_refused(adapter, tiny_folder, tiny2_folder):
+    joint_tokenizer(tiny2_folder)[0].save_pretrained(adapter)
+    assert "belongs to CosyVoice 2" in refusal(tiny_folder, llm=adapter)
+
+
 @pytest.mark.parametrize("scale", ["config beside", "entry", "config inside", "metadata", "tensors"])
 def test_an_unmerged_state_dict_is_merged_where_its_scale_is_given(trained, tiny_folder, tmp_path, scale):
     folder, talker = trained
@@ -139,8 +144,17 @@ def test_an_unmerged_state_dict_is_merged_where_its_scale_is_given(trained, tiny
 
 def test_the_state_dict_of_the_wrapped_qwen_alone_gets_the_rest_from_the_checkpoint(trained, tiny_folder, tmp_path):
     _, talker = trained
-    torch.save(talker.llm.model.state_dict() | {"lora_alpha": 12}, tmp_path / "qwen.pt")
+    torch.save(talker.llm.model.state_dict() | {"lora_alpha": torch.tensor(12)}, tmp_path / "qwen.pt")
     assert_same_logits(open_checkpoint(tiny_folder, llm=tmp_path / "qwen.pt"), talker.logits())
+
+
+def test_a_state_dict_with_dora_and_saved_modules_needs_no_base(tiny2_folder, tmp_path):
+    talker = OriginalTalker(tiny2_folder)
+    state = adapted(talker, use_dora=True, modules_to_save=["llm_decoder"]).state_dict()
+    torch.save({"module": state, "lora_alpha": 12, "epoch": 3}, tmp_path / "epoch_3.pt")
+    checkpoint = open_checkpoint(tiny2_folder, llm=tmp_path / "epoch_3.pt")
+    assert_same_logits(checkpoint, talker.logits())
+    assert "llm.pt" not in checkpoint.files
 
 
 def test_the_hashes_tell_an_adapted_talker_from_its_base(adapter, tiny_folder, tiny_checkpoint):

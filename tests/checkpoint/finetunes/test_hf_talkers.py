@@ -15,6 +15,7 @@ from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import checkpoint_tokenizer
 
+pytestmark = pytest.mark.slow
 SPARE = 5  # tokens before the speech tokens, so that the usual offset would be wrong
 INDEX = "model.safetensors.index.json"
 

@@ -53,10 +53,11 @@ class Adapter:
                 f"{path} holds several adapters: {', '.join(sorted(map(str, names)))}. "
                 "Save the one that you want with PEFT's `save_pretrained`, and give its folder."
             )
-        for name, layer in adapter.layers.items():
-            for key in (*ALPHA_KEYS, *SCALE_KEYS):
-                if f"{name}.{key}" in adapter.whole:
-                    layer.tensors[key] = adapter.whole.pop(f"{name}.{key}")
+        for key in (*ALPHA_KEYS, *SCALE_KEYS):  # saved as a tensor, for each layer or for all
+            shared = adapter.whole.pop(key, None)
+            for name, layer in adapter.layers.items():
+                if (number := adapter.whole.pop(f"{name}.{key}", shared)) is not None:
+                    layer.tensors[key] = number
         return adapter
 
     @property

@@ -87,9 +87,11 @@ class Finetune:
             return merge_adapter(self.path, adapter.without(TEXT_HEAD), settings, {})
         if not adapter.has_base:
             settings.check_fits_base()
+        if FIRST_SPEECH_TOKEN in (tags := self.tags()):
+            speech_offset(self.folder, dims)  # only its tokenizer shows that it was trained on the other family
         shapes = network_shapes(self.network, dims)
         adapter = adapter.placed_in({*shapes, TEXT_HEAD} if self.network == "llm" else shapes, self.path)
-        if self.network == "llm" and (rows := _joint_rows(adapter, dims, self.tags())):
+        if self.network == "llm" and (rows := _joint_rows(adapter, dims, tags)):
             return self._merged_in_hf_form(adapter, settings, rows, dims, read_base())
         adapter = adapter.without(TEXT_HEAD)
         if not adapter.layers and not adapter.whole:

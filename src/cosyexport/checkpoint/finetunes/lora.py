@@ -50,7 +50,8 @@ def _check_complete(path: Path, adapter: Adapter, settings: LoraSettings, base: 
     if not name.endswith(layer.peft_name):  # PEFT wrapped something that holds more than the network
         return
     wrapped = name.removesuffix(layer.peft_name)
-    untouched = {key.removesuffix(".weight") for key in base.keys() - adapter.whole.keys() if base[key].ndim > 1}
+    matrices = (key for key, tensor in base.items() if key.endswith(".weight") and tensor.ndim > 1)
+    untouched = {key.removesuffix(".weight") for key in matrices if key not in adapter.whole}
     inside = sorted(other for other in untouched - adapter.layers.keys() if other.startswith(wrapped))
     if missed := [other for other in inside if settings.is_target(other.removeprefix(wrapped))]:
         raise another_base(path, f"it has nothing for {listed(missed)}, which its `target_modules` name")

@@ -44,7 +44,7 @@ class LoraSettings:
     @classmethod
     def of_state_dict(cls, file: Path, entries: Mapping[str, Any]) -> LoraSettings:
         """From what `file` holds beside its tensors."""
-        nested = next((entries[key] for key in CONFIG_KEYS if isinstance(entries.get(key), dict)), {})
+        nested: dict[str, Any] = next((entries[key] for key in CONFIG_KEYS if isinstance(entries.get(key), dict)), {})
         fields = nested.get("default", nested)  # `PeftModel.peft_config` has one for each adapter
         _check_kind(file, fields)
         beside = {key: entries[key] for key in (*ALPHA_KEYS, *SCALE_KEYS, "use_rslora") if key in entries}
