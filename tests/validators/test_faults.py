@@ -26,9 +26,15 @@ from cosyexport.runtime.talker.model import Embeddings
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
 from cosyexport.validators.cases.make import run_utterances
 from cosyexport.validators.cases.store import Cases, write_cases
-from cosyexport.validators.checks import Subject
+from cosyexport.validators.checks import Subject, Tolerance, worst_row
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
+from cosyexport.validators.compare.reference_error import ReferenceErrors
 from cosyexport.validators.reports.report import Report, table
+
+
+def at_the_cap(trial, output):
+    """A reference's error that earns a last rung the widest tolerance there is. Faults must fail even so."""
+    return 1.0
 
 
 class Bench:
@@ -56,11 +62,11 @@ class Bench:
         runner.rung = rung
         return runner
 
-    def check(self, runner, tf32=False, trials=lambda trial: True):
+    def check(self, runner, tf32=False, trials=lambda trial: True, own_error=None):
         tables = self.reference.talker.text_embedding.weight, self.reference.talker.speech_embedding.weight
         every = graph_trials(runner, self.cases, self.reference.dims, partial(Embeddings, *tables, CPU))
         subject, limit = Subject(runner.spec.name, "test", runner.rung.name), graph_tolerance(runner, self.cases, tf32)
-        return Report(check_graph(runner, subject, filter(trials, every), limit))
+        return Report(check_graph(runner, subject, filter(trials, every), limit, own_error=own_error))
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +101,7 @@ def without_chunks(visible, rung, mask=flow.prefix_mask):
 def test_a_wrong_flow_is_caught_and_named(plain, monkeypatch, tmp_path, fault, case):
     monkeypatch.setattr(*fault)
     export_graph(plain.reference, plain.specs["flow"], FP16, plain.cases.peaks, tmp_path / "flow.onnx")
-    report = plain.check(OnnxRuntime(CPU).open(plain.specs["flow"], FP16, tmp_path / "flow.onnx"))
+    report = plain.check(OnnxRuntime(CPU).open(plain.specs["flow"], FP16, tmp_path / "flow.onnx"), own_error=at_the_cap)
     assert case in {check.case for check in report.failures}
     assert any(line.startswith("flow ") and "FAIL" in line for line in table(report).splitlines())
 
@@ -104,13 +110,13 @@ def test_one_changed_number_among_the_weights_is_caught(plain):
     reference = Reference(plain.reference.dims, plain.reference.weights)
     block = reference.talker.blocks[1]
     block.v.bias = torch.nn.Parameter(block.v.bias.index_add(0, torch.tensor([3]), torch.tensor([0.5])), False)
-    report = plain.check(Bench(reference, plain.specs, plain.cases).untraced("talker", FP32))
+    report = plain.check(Bench(reference, plain.specs, plain.cases).untraced("talker", FP32), own_error=at_the_cap)
     assert {(check.graph, check.output) for check in report.failures} == {("talker", "logits"), ("talker", "entries")}
 
 
 @pytest.mark.parametrize("name", ["talker", "flow"])
 def test_fp16_overflow_is_caught_and_the_guarded_rung_holds(hot, name):
-    overflowed = hot.check(hot.untraced(name, FP16))
+    overflowed = hot.check(hot.untraced(name, FP16), own_error=at_the_cap)
     assert {(check.graph, check.reason) for check in overflowed.failures} == {(name, "NaN, infinity or a wrong shape")}
     assert hot.check(hot.untraced(name, FP16_GUARDED)).passed
 
@@ -120,6 +126,37 @@ def test_the_flow_has_fast_rungs_that_hold_scores_beyond_fp16(hot, rung):
     ladder = usable_rungs(hot.specs["flow"], "fp16", hot.cases.peaks)
     assert ladder.index(FP16) < ladder.index(rung) < ladder.index(FP16_GUARDED)
     assert hot.check(hot.untraced("flow", rung)).passed
+
+
+def test_float32s_own_error_is_measured_for_every_graph_and_the_pipeline(hot):
+    errors = ReferenceErrors(lambda: hot.reference, FP32, rounds_to_tf32=False)
+    tables = hot.reference.talker.text_embedding.weight, hot.reference.talker.speech_embedding.weight
+    for name, spec in hot.specs.items():
+        trials = graph_trials(
+            hot.untraced(name, FP32), hot.cases, hot.reference.dims, partial(Embeddings, *tables, CPU)
+        )
+        trial = next(trial for trial in trials if trial.name == "padded batch")
+        error = errors.of_trial(REGISTRY[name].reference, trial, spec.outputs[0])
+        assert error < 1e-3 and (error > 0 or name == "pitch"), name  # the reference's pitch is float64 already
+    for output in ("logits", "mel", "mel_streaming"):
+        assert 0 < errors.of_utterances(hot.cases.samples("pipeline")[-1:], output) < 1e-3, output
+
+
+def test_a_last_rung_may_be_as_far_off_as_the_reference_is_in_its_precision(plain):
+    """The reference with TF32 products misses a tight limit, and is excused only where TF32 is to be expected."""
+    spec = plain.specs["flow"]
+    runner = TorchRunner(spec, partial(REGISTRY["flow"].reference, plain.reference), CPU)
+    trial = next(trial for trial in graph_trials(runner, plain.cases, plain.reference.dims, None) if trial.length > 60)
+    with CutToTf32():
+        outputs = runner(trial.inputs)
+    rounded = TorchRunner(spec, lambda *_: tuple(outputs.values()), CPU)
+    limit = Tolerance("tight", worst_row(spec.outputs[0], outputs["velocity"], trial.expected["velocity"]) / 2)
+
+    def status(rung, tf32):
+        own_error = partial(ReferenceErrors(lambda: plain.reference, rung, tf32).of_trial, REGISTRY["flow"].reference)
+        return check_graph(rounded, Subject("flow", "test", rung.name), [trial], limit, own_error=own_error)[0].status
+
+    assert [status(FP32, True), status(FP32, False), status(FP32_SPLIT, True)] == ["pass", "fail", "fail"]
 
 
 def test_measured_peaks_choose_the_first_rung(plain, hot):
@@ -134,7 +171,7 @@ class CutToTf32(TorchFunctionMode):
     """What TensorRT-RTX does to the operands of every float32 product."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
-        if function.__name__ in ("matmul", "__matmul__", "conv1d"):
+        if function.__name__ in ("matmul", "__matmul__", "conv1d", "linear"):
             cut = ((tensor.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) for tensor in arguments[:2])
             arguments = (*cut, *arguments[2:])
         return function(*arguments, **(options or {}))
