@@ -19,6 +19,7 @@ from cosyexport.bundle.locks import state_folder
 from cosyexport.bundle.store import Bundle
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.checkpoint.config.dims_json import dims_from_json
+from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.errors import CosyExportError
 from cosyexport.exporters.onnx.ladder import usable_rungs
 from cosyexport.files import disk_errors
@@ -28,7 +29,8 @@ from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec, Limits
 from cosyexport.progress import log
 from cosyexport.runtime.talker.model import Embeddings
-from cosyexport.validators.cases.store import Cases
+from cosyexport.validators.cases.store import PIPELINE, Cases
+from cosyexport.validators.checks import relative_error
 
 PARTS = "runtime", "estimator", "talker-hf", "talker-trtllm", "talker-vllm"
 CONFIG = "weights/config.json"
@@ -131,6 +133,13 @@ class Contents:
 
     def ladder(self, spec: GraphSpec) -> tuple[Rung, ...]:
         return usable_rungs(spec, self.options.precision, self.cases.peaks)
+
+    def distance_from_ten_steps(self) -> float | None:
+        """What `--steps` costs: the largest relative L2 distance of the reference's mels from those at ten steps."""
+        if not self.specs or self.dims.flow.steps == EULER_STEPS:
+            return None
+        utterances = (sample.tensors for sample in self.cases.samples(PIPELINE))
+        return max(relative_error(tensors["mel"], tensors["mel_ten_steps"]) for tensors in utterances)
 
     def is_deferred(self, part: str) -> bool:
         """Whether the bundle was pulled without this part."""

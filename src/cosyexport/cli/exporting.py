@@ -29,6 +29,12 @@ export_options = options(
     click.option("--max-batch", default=16, help="The most requests that run together."),
     click.option("--max-context", default=8192, help="The talker's longest sequence: text and speech tokens."),
     click.option(
+        "--steps",
+        type=click.IntRange(1, 64),
+        default=10,
+        help="The flow's Euler steps. Fewer are faster, and cost quality.",
+    ),
+    click.option(
         "--talker-dtype",
         type=click.Choice(["bfloat16", "float16", "float32"]),
         help="The weights' type in the talker folders. [bfloat16; with --fp32, float32]",
@@ -64,6 +70,7 @@ def _export(
     max_frames: int,
     max_batch: int,
     max_context: int,
+    steps: int,
     talker_dtype: str | None,
     source: str,
     revision: str | None,
@@ -85,7 +92,9 @@ def _export(
         Limits(max_frames, max_batch, max_context),
     )
     given = {network: file for network, file in swaps.items() if file is not None}
-    return Export(DEFAULT_MODEL if model is None else model, output, chosen, revision, given, cases, source=source)
+    return Export(
+        DEFAULT_MODEL if model is None else model, output, chosen, revision, given, cases, source=source, steps=steps
+    )
 
 
 def _conclude(report: Report, bundle: Path) -> None:

@@ -50,6 +50,9 @@ def _overview(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Batch", f"{limits['max_batch']} requests"
     yield "Talker", f"longest context {limits['max_context']} tokens, text and speech together"
     yield "Flow", f"longest window {limits['max_frames']} frames ({limits['window_seconds']:g} s), with the prompt"
+    distance = facts["steps"]["distance_from_ten"]
+    cost = "" if distance is None else f"; the mel is {distance:.1e} (relative L2) from the one after ten"
+    yield "Euler steps", f"{facts['steps']['count']}{cost}"
     yield "Voices", ", ".join(facts["voices"]) or "none"
     yield "Last verify", facts["verdict"] or "not run"
     yield "Size", size_text(sum(size["bytes"] for size in facts["sizes"].values()))

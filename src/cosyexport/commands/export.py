@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -24,6 +24,7 @@ from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
 from cosyexport.bundle.versions import tool_versions
 from cosyexport.checkpoint.config.dims_json import dims_to_json
+from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
 from cosyexport.commands.reuse import keep_engines, keep_exports, open_previous, unchanged_networks
@@ -49,6 +50,7 @@ class Export:
     cases: Path | None = None
     device: torch.device = torch.device("cpu")  # where the reference makes the cases  # noqa: RUF009
     source: str = HUGGING_FACE  # where an id is looked up
+    steps: int = EULER_STEPS
 
 
 def export_bundle(export: Export) -> Contents:
@@ -62,6 +64,7 @@ def exporting(export: Export) -> Iterator[Contents]:
     """Yields the bundle with its weights and cases, for the block to finish. It then replaces the destination."""
     rows = read_rows(export.cases)
     checkpoint = open_checkpoint(export.model, revision=export.revision, source=export.source, **export.swaps)
+    checkpoint.dims = replace(checkpoint.dims, flow=replace(checkpoint.dims.flow, steps=export.steps))
     _check_apart(checkpoint, export.destination)
     with stage_bundle(export.destination, _source(checkpoint), export.options.to_json(), exporter_versions()) as bundle:
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)

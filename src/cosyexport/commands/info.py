@@ -46,6 +46,7 @@ def describe_bundle(contents: Contents) -> dict[str, Any]:
         "tools": bundle.manifest.tools,
         "options": bundle.manifest.options,
         "limits": _limits(contents),
+        "steps": {"count": contents.dims.flow.steps, "distance_from_ten": contents.distance_from_ten_steps()},
         "verdict": bundle.read_json(REPORT).get("verdict") if bundle.is_intact(REPORT) else None,
         "sizes": {folder: _size(bundle, bundle.listed(folder)) for folder in folders},
         "voices": sorted(find_named_voices(bundle.root / "frontend" / VOICES)),

@@ -115,6 +115,11 @@ def _report(contents: Contents, backends: Sequence[Backend], verdicts: dict[Arti
             report.notes.append(note)
     for part in filter(contents.is_deferred, contents.options.parts):
         report.notes.append(f"{part} was not pulled, and so not verified here. `pull --everything` fetches it.")
+    if (distance := contents.distance_from_ten_steps()) is not None:
+        report.notes.append(
+            f"The flow takes {contents.dims.flow.steps} step(s), and so did the reference that it was compared with. "
+            f"That mel is {distance:.1e} (relative L2) from the one after the original's ten steps."
+        )
     if contents.cases.talker_symptoms:
         report.notes.append(describe_symptoms(contents.cases.talker_symptoms))
     if all(backend.device == CPU for backend in backends):

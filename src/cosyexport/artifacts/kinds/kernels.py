@@ -38,7 +38,7 @@ class FusedKernels(Artifact):
         self.contents = pipeline.contents
         self.backend = pipeline.backend
         self.gigabytes = pipeline.gigabytes
-        self.needs = [pipeline]  # in whose check a graph may still step down
+        self.needs = pipeline.graphs
         self.graphs = [graph for graph in pipeline.graphs if REGISTRY[graph.name].kernels == kernels]
         self.spec = self.graphs[0].spec
         self._pipeline = pipeline
@@ -51,8 +51,8 @@ class FusedKernels(Artifact):
     def why_not(self) -> str | None:
         if reason := self.kernels.why_not(self.contents.dims):
             return reason
-        if not ((whole := self._pipeline.current()) and whole.passed):
-            return "A graph failed."
+        if reason := self._pipeline.why_not():
+            return reason
         for graph, engine in zip(self.graphs, self._engine_verdicts(), strict=True):
             if graph.spec.rung(engine.rung).dtype != RUNG.dtype:
                 return f"They are {RUNG.limits.label}, and the {graph.name} is {engine.rung}."

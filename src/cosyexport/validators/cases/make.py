@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.errors import CosyExportError
 from cosyexport.models.hift import noise_from_start
 from cosyexport.models.peaks import Peaks
@@ -67,6 +69,10 @@ def _run(reference: Reference, utterance: Utterance, context: int, networks: Col
     if "flow" in networks:
         for name, streaming in ("mel", False), ("mel_streaming", True):
             tensors[name] = reference.flow(*flow_inputs(tensors), streaming)
+        if reference.dims.flow.steps != EULER_STEPS:
+            original = copy.copy(reference.flow)
+            original.dims = replace(original.dims, steps=EULER_STEPS)
+            tensors["mel_ten_steps"] = original(*flow_inputs(tensors), False)
     if "hift" in networks:
         _audio(
             reference, tensors["voice_mel"][None]
