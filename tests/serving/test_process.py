@@ -111,22 +111,21 @@ def test_a_crowd_gets_its_own_audio_or_429_and_memory_stays_flat(started, tts, a
     assert memory[1] - memory[0] < MAX_GROWTH_BYTES
 
 
-def test_200_sockets_get_their_own_audio_and_memory_stays_flat(started, tts, ann):
+def test_200_sockets_get_their_own_audio_and_memory_stays_flat(started, tts, ann, voices_folder):
     process, server, _ = started
+    other = tts.voice(voices_folder / "小明.wav")
     configs, good = [], []
     for tokens, granularity in enumerate(("none", "sentence", "token"), 1):
-        for name, voice in ("ann", ann), ("demo", "demo"):
+        for name, voice in ("ann", ann), ("小明", other):
             configs.append({"voice": name, "split_granularity": granularity} | exactly(tokens))
             text = iter([TEXT]) if granularity == "token" else TEXT
             good.append(np.concatenate(list(tts.stream(text, voice, seed=0, **exactly(tokens)))))
     assert len({audio.tobytes() for audio in good}) == len(good)
 
     def talk(client, number):
-        kind = number % len(good)
-        client.configure(configs[kind])
-        if number % 5 == 0:  # abandoned, in the middle of the text or of the speech
+        if number % 5 in (0, 2):  # abandoned, in the middle of the text or of the speech
             client.send("input.text", text=TEXT)
-            if number % 10:
+            if number % 10 == 0:
                 client.send("input.done")
             client.link.close_socket()
             return
@@ -134,12 +133,12 @@ def test_200_sockets_get_their_own_audio_and_memory_stays_flat(started, tts, ann
             client.link.send(random.Random(number).choice(["{", b"\0", '{"type": "input.text", "text": []}']))
             assert client.receive()["type"] == "error"
         client.say(TEXT[:7], TEXT[7:])
-        assert_same_audio(samples(client.until()[1]), good[kind])
+        assert_same_audio(samples(client.until()[1]), good[number % len(good)])
 
     memory = []
     for _ in range(2):
         with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
-            clients = [stack.enter_context(server.socket()) for _ in range(SOCKETS // 2)]
+            clients = [stack.enter_context(server.socket(configs[n % len(good)])) for n in range(SOCKETS // 2)]
             list(pool.map(talk, clients, range(len(clients))))
         wait_until(lambda: not server.metric("cosyexport_open_sockets"))
         assert not server.metric("cosyexport_active_requests")

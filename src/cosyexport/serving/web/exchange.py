@@ -96,14 +96,14 @@ class Exchange(Response):
 
     async def _send_audio(self, part: bytes) -> None:
         if not self._begun:  # only now, so that all that fails before the first audio has its own status
-            headers = [(name.encode(), value.encode()) for name, value in self._headers(part).items()]
+            headers = [(name.encode(), value.encode()) for name, value in self._headers_for(part).items()]
             await self._emit({"type": "http.response.start", "status": 200, "headers": headers})
             self._begun = True
         if self._mode == "sse":
             part = event("delta", audio=base64.b64encode(part).decode(), response_format=self._speaker.format.name)
         await self._send_body(part)
 
-    def _headers(self, first_part: bytes) -> dict[str, str]:
+    def _headers_for(self, first_part: bytes) -> dict[str, str]:
         media_type = "text/event-stream" if self._mode == "sse" else self._speaker.format.media_type
         headers = {"content-type": media_type, "x-sample-rate": str(self._speaker.rate), "x-request-id": self._id}
         if self._mode == "whole":
