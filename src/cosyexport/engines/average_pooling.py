@@ -23,11 +23,20 @@ def pin_average_pooling(model: ir.Model) -> None:
     for pool in list(model.graph):
         if pool.op_type != "AveragePool" or not pool.attributes.get_int("ceil_mode"):
             continue
-        if pool.attributes.get_int("count_include_pad"):
+        pool.replace_input_with(0, pooled_value(pool))
+        if divides_by_whole_window(pool):
             _fill_last_window(model, pool)
-        elif (source := pool.inputs[0]) is not None and (pad := source.producer()) is not None and _adds_nothing(pad):
-            # ONNX Runtime's Pad_Fusion would merge the two, and set `count_include_pad`.
-            pool.replace_input_with(0, pad.inputs[0])
+
+
+def divides_by_whole_window(pool: ir.Node) -> bool:
+    return bool(pool.attributes.get_int("count_include_pad"))
+
+
+def pooled_value(pool: ir.Node) -> ir.Value | None:
+    """Its input, from before any Pad of nothing: ONNX Runtime would merge the two, and set `count_include_pad`."""
+    value = pool.inputs[0]
+    pad = None if value is None else value.producer()
+    return pad.inputs[0] if pad is not None and _adds_nothing(pad) else value
 
 
 def _adds_nothing(node: ir.Node) -> bool:

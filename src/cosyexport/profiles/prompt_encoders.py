@@ -2,49 +2,41 @@
 
 from __future__ import annotations
 
-import math
+from cosyexport.profiles.rungs import FP16, FP32
+from cosyexport.profiles.spec import Axis, GraphSpec, Memory, Profile, Range, TensorSpec
 
-from cosyexport.profiles.rungs import FP16_GUARDED, FP32
-from cosyexport.profiles.spec import Axis, GraphSpec, Memory, Profile, Range, Sizes, TensorSpec
-
-FRAMES = Axis("frames")  # of 10 ms
 FRAMES_PER_TOKEN = 4
 DIGITS_PER_TOKEN = 8
-ANY_RECORDING = Profile("any", {"frames": Range(8, 600, 3000)})  # 0.1 to 30 s
+TOKENS = Axis("tokens")  # of 40 ms
+FRAMES = Axis("tokens", FRAMES_PER_TOKEN)
+MASK = TensorSpec("mask", (FRAMES,))  # 1 for the recording, 0 for the padding
+# A recording is padded to 10 s or to 30 s. Both are whole numbers of the speaker encoder's pooling windows, of 2 s.
+PADDED = Profile("padded", {"tokens": Range(250, 250, 750)})
+BUCKETS = {"tokens": (250,)}
 
-
-class _PerToken(TensorSpec):
-    """Flat, with `shape[0]` values for each token. The last token may have fewer frames than the others."""
-
-    def sized(self, sizes: Sizes) -> tuple[int, ...]:
-        (values,) = super().sized(sizes)
-        return (values * math.ceil(sizes["frames"] / FRAMES_PER_TOKEN),)
-
-
-# Neither is padded to a bucket: both see all of a recording at once, so padding would change what they give.
 SPEAKER_ENCODER = GraphSpec(
     name="speaker_encoder",
-    inputs=(TensorSpec("features", (1, FRAMES, 80)),),
+    inputs=(TensorSpec("features", (1, FRAMES, 80)), MASK),
     outputs=(TensorSpec("speaker", (192,)),),
-    profiles=(ANY_RECORDING,),
+    profiles=(PADDED,),
     ladder=(FP32,),
     quantity="speaker",
     network="speaker_encoder",
     weights="speaker_encoder",
-    buckets={},
+    buckets=BUCKETS,
     memory=Memory(compiling_gb=1.0),
 )
 SPEECH_TOKENIZER = GraphSpec(
     name="speech_tokenizer",
-    inputs=(TensorSpec("features", (1, 128, FRAMES)),),
+    inputs=(TensorSpec("features", (1, 128, FRAMES)), MASK),
     # Parity tells a value on a rounding edge from a wrong token by the digits before they are rounded.
-    outputs=(_PerToken("tokens", (1,), "int32"), _PerToken("unrounded", (DIGITS_PER_TOKEN,))),
-    profiles=(ANY_RECORDING,),
-    ladder=(FP16_GUARDED, FP32),
+    outputs=(TensorSpec("tokens", (TOKENS,), "int32"), TensorSpec("unrounded", (Axis("tokens", DIGITS_PER_TOKEN),))),
+    profiles=(PADDED,),
+    ladder=(FP16, FP32),
     quantity="digits",
     network="speech_tokenizer",
     weights="speech_tokenizer",
-    buckets={},
+    buckets=BUCKETS,
     memory=Memory(weight_copies=4.0),
 )
 PROMPT_ENCODERS = {spec.name: spec for spec in (SPEAKER_ENCODER, SPEECH_TOKENIZER)}

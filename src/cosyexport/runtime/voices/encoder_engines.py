@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,19 +15,27 @@ from torch import Tensor
 from cosyexport.checkpoint.config.dims import MelDims
 from cosyexport.engines.runner import Runner, memory_errors
 from cosyexport.errors import CosyExportError
-from cosyexport.models import features
-from cosyexport.models.features import ENCODER_RATE, resample_padded, resampled_length
-from cosyexport.profiles.prompt_encoders import SPEAKER_ENCODER, SPEECH_TOKENIZER
+from cosyexport.models.features import (
+    ENCODER_RATE,
+    HOP_SAMPLES,
+    flow_mel,
+    kaldi_fbank,
+    kaldi_frames,
+    resample_padded,
+    resampled_length,
+    whisper_frames,
+    whisper_mel,
+)
+from cosyexport.profiles.prompt_encoders import FRAMES_PER_TOKEN
 from cosyexport.progress import log
 from cosyexport.runtime.cuda_graphs import NO_CAPTURE, CudaGraphs, download, upload
-from cosyexport.runtime.voices.audio import MAX_PROMPT_SECONDS
 from cosyexport.runtime.worker import request_error
 
-# Features are computed on a wave padded to one of these lengths, so that a few CUDA graphs and FFT plans serve all.
-PADDED_SECONDS = 10.0, MAX_PROMPT_SECONDS
+FRAMES_PER_SECOND = ENCODER_RATE // HOP_SAMPLES
+TOKENS_PER_SECOND = FRAMES_PER_SECOND // FRAMES_PER_TOKEN
 MIRRORED_SECONDS = 0.1  # more than any spectrogram reads past the end
-CAPTURED_RATES = 48000, 44100, 32000, 24000, 22050, 16000  # Hz; at other rates the kernels are launched one by one
-FALLBACK_COST = "ONNX Runtime runs it instead: on the CPU, each new recording then delays first audio by 0.1 s or more."
+CAPTURED_RATES = 48000, 44100, 32000, 24000, 22050, 16000  # Hz; other rates' features get no CUDA graph
+FALLBACK_COST = "On ONNX Runtime's CPU provider, each new recording delays first audio by 0.1 s or more."
 
 Encoded = dict[str, np.ndarray]
 
@@ -34,8 +43,8 @@ Encoded = dict[str, np.ndarray]
 class EncoderEngine:
     """Safe to call from many threads. It has a thread and a CUDA stream of its own, so the two encoders overlap.
 
-    The engine takes its memory when it is first needed. It runs at each recording's exact length, outside any CUDA
-    graph; TensorRT launches its kernels without holding the GIL.
+    The engine takes its memory when it is first needed. Each recording is padded to one of the graph's buckets and its
+    true length stays on the device, so that all the work is two CUDA graphs, and no length is ever new.
     """
 
     def __init__(self, open_runner: Callable[[], Runner], device: torch.device, mel: MelDims) -> None:
@@ -61,34 +70,38 @@ class EncoderEngine:
 
     def warm_up(self) -> None:
         """Longest first, so that the memory of each CUDA graph fits in that of those before it."""
-        for seconds in reversed(PADDED_SECONDS):
+        for sizes in reversed(self._thread.submit(self._opened_runner).result().spec.padded_shapes()):
             for rate in CAPTURED_RATES:
-                self.submit(torch.zeros(int(seconds * rate)), rate).result()
+                self.submit(torch.zeros(sizes["tokens"] * rate // TOKENS_PER_SECOND), rate).result()
 
-    def compute_features(self, rate: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
-        """From a padded wave and its true length (). Nothing in it may depend on that length on the host."""
+    def compute_features(self, rate: int, frames: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
+        """A padded wave and its true length () -> the engine's features and mask of `frames`, and anything else."""
         raise NotImplementedError
 
-    def run(self, runner: Runner, padded: tuple[Tensor, ...], samples: int, rate: int) -> dict[str, Tensor]:
-        """Cut the features to the recording's length, and run the engine on them."""
+    def without_padding(self, outputs: list[np.ndarray], samples: int, rate: int) -> Encoded:
+        """`outputs` are the engine's, and then what else `compute_features` gave."""
         raise NotImplementedError
 
     def _encode(self, wave: Tensor, rate: int) -> Encoded:
         try:
             runner = self._opened_runner()
-            seconds = next((limit for limit in PADDED_SECONDS if len(wave) <= limit * rate), MAX_PROMPT_SECONDS)
-            padded = np.pad(wave.numpy(), (0, round((seconds + MIRRORED_SECONDS) * rate) - len(wave)))
-            inputs = upload(padded, torch.float32, self._device), upload(len(wave), torch.int64, self._device)
-            compute = partial(self.compute_features, rate)
-            if rate in CAPTURED_RATES:
-                computed = self._graphs(rate, compute, *inputs)
-            else:
-                with NO_CAPTURE:
-                    computed = compute(*inputs)
-            outputs = self.run(runner, computed, len(wave), rate)
-            return {name: array.copy() for name, array in zip(outputs, download(*outputs.values()), strict=True)}
+            tokens = runner.spec.padded(tokens=math.ceil(len(wave) * TOKENS_PER_SECOND / rate))["tokens"]
+            features, mask, *others = self._padded_features(wave, rate, tokens)
+            others = [tensor.clone() for tensor in others]  # the next CUDA graph may overwrite them
+            outputs = self._graphs("engine", partial(_run, runner), features, mask)
+            return self.without_padding([array.copy() for array in download(*outputs, *others)], len(wave), rate)
         except Exception as error:
             raise request_error(error) from error.__cause__
+
+    def _padded_features(self, wave: Tensor, rate: int, tokens: int) -> tuple[Tensor, ...]:
+        length = round((tokens / TOKENS_PER_SECOND + MIRRORED_SECONDS) * rate)
+        padded = upload(np.pad(wave.numpy(), (0, length - len(wave))), torch.float32, self._device)
+        samples = upload(len(wave), torch.int64, self._device)
+        compute = partial(self.compute_features, rate, tokens * FRAMES_PER_TOKEN)
+        if rate in CAPTURED_RATES:
+            return self._graphs(rate, compute, padded, samples)
+        with NO_CAPTURE:
+            return compute(padded, samples)
 
     def _try_to_start(self) -> bool:
         try:
@@ -104,8 +117,8 @@ class EncoderEngine:
         if self._runner is None:
             with NO_CAPTURE:
                 runner = self._open_runner()
-                (given,) = runner.spec.inputs
-                runner({given.name: torch.zeros(given.sized({"frames": runner.spec.longest("frames")}))})
+                longest = {"tokens": runner.spec.longest("tokens")}
+                runner({given.name: torch.ones(given.sized(longest)) for given in runner.spec.inputs})
             self._runner = runner
         return self._runner
 
@@ -113,31 +126,37 @@ class EncoderEngine:
 class SpeakerEngine(EncoderEngine):
     """Gives `speaker` (192,)."""
 
-    def compute_features(self, rate: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
-        return (features.kaldi_fbank(*resample_padded(wave, samples, rate, ENCODER_RATE)),)
+    def compute_features(self, rate: int, frames: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
+        wave, samples = resample_padded(wave, samples, rate, ENCODER_RATE)
+        return kaldi_fbank(wave, samples)[None, :frames], _mask(frames, kaldi_frames(samples))
 
-    def run(self, runner: Runner, padded: tuple[Tensor, ...], samples: int, rate: int) -> dict[str, Tensor]:
-        (fbank,) = padded
-        frames = features.kaldi_frames(resampled_length(samples, rate, ENCODER_RATE))
-        return runner({"features": fbank[None, :frames]})
+    def without_padding(self, outputs: list[np.ndarray], samples: int, rate: int) -> Encoded:
+        return {"speaker": outputs[0]}
 
 
 class TokenizerEngine(EncoderEngine):
-    """Gives `tokens` (tokens,), their `unrounded` digits (8 * tokens,), and the flow's `mel` (80, frames)."""
+    """Gives `tokens` (tokens,), the flow's `mel` (80, frames), and for parity the padded tokens' `unrounded` digits."""
 
-    def compute_features(self, rate: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
+    def compute_features(self, rate: int, frames: int, wave: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
         wide, _ = resample_padded(wave, samples, rate, self._mel.sample_rate)
-        narrow = resample_padded(wave, samples, rate, ENCODER_RATE)
-        return features.whisper_mel(*narrow), features.flow_mel(wide, self._mel)
+        wave, samples = resample_padded(wave, samples, rate, ENCODER_RATE)
+        features = whisper_mel(wave, samples)[None, :, :frames]
+        return features, _mask(frames, whisper_frames(samples)), flow_mel(wide, self._mel)
 
-    def run(self, runner: Runner, padded: tuple[Tensor, ...], samples: int, rate: int) -> dict[str, Tensor]:
-        whisper_mel, flow_mel = padded
-        frames = features.whisper_frames(resampled_length(samples, rate, ENCODER_RATE))
+    def without_padding(self, outputs: list[np.ndarray], samples: int, rate: int) -> Encoded:
+        tokens, unrounded, mel = outputs
+        count = math.ceil(whisper_frames(resampled_length(samples, rate, ENCODER_RATE)) / FRAMES_PER_TOKEN)
         mel_frames = resampled_length(samples, rate, self._mel.sample_rate) // self._mel.hop
-        return runner({"features": whisper_mel[None, :, :frames]}) | {"mel": flow_mel[:, :mel_frames]}
+        return {"tokens": tokens[:count], "unrounded": unrounded, "mel": mel[:, :mel_frames]}
 
 
-ENGINE_CLASSES = {SPEAKER_ENCODER.name: SpeakerEngine, SPEECH_TOKENIZER.name: TokenizerEngine}
+def _run(runner: Runner, features: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    outputs = runner({"features": features, "mask": mask})
+    return tuple(outputs[declared.name] for declared in runner.spec.outputs)
+
+
+def _mask(frames: int, valid: Tensor) -> Tensor:
+    return (torch.arange(frames, device=valid.device) < valid).float()
 
 
 def _take_own_stream(device: torch.device) -> None:

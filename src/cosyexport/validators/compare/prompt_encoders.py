@@ -14,7 +14,7 @@ from torch import Tensor
 from cosyexport.checkpoint.config.dims import MelDims
 from cosyexport.engines.onnx_runtime import new_session
 from cosyexport.models.features import ENCODER_RATE, flow_mel, resample, whisper_mel
-from cosyexport.profiles.rungs import FP16_GUARDED, FP32, Rung
+from cosyexport.profiles.rungs import FP16, FP32, Rung
 from cosyexport.runtime.voices.encoder_engines import EncoderEngine
 from cosyexport.runtime.voices.encoders import SPEECH_TOKENIZER, PromptEncoders
 from cosyexport.validators.checks import Check, Subject, Tolerance, relative_error
@@ -32,7 +32,7 @@ ON_EDGE = Tolerance("share of tokens on a rounding edge", 0.05)
 
 def encoder_tolerance(rung: Rung, tf32: bool) -> Tolerance:
     """TF32 has fp16's mantissa, and the released encoders are 12 blocks and 52 layers deep."""
-    return tolerance("encoding", FP16_GUARDED if tf32 else rung, tf32=False, blocks=DEEP_BLOCKS)
+    return tolerance("encoding", FP16 if tf32 else rung, tf32=False, blocks=DEEP_BLOCKS)
 
 
 def check_speaker_encoder(
@@ -58,15 +58,16 @@ def check_speech_tokenizer(
     for case, wave, rate in _recordings(speech):
         actual = engine.submit(wave, rate).result()
         tokens, unrounded = reference(resample(wave, rate, ENCODER_RATE))
-        if unrounded.size != actual["unrounded"].size or len(tokens) != len(actual["tokens"]):
+        if len(tokens) != len(actual["tokens"]):
             return [subject.judge(case, "tokens", np.inf, OFF_EDGE)]
+        unrounded, actual_unrounded = _by_token(unrounded, actual["unrounded"], len(tokens))
         mel_error = _error(actual["mel"], flow_mel(resample(wave, rate, mel.sample_rate), mel).numpy())
         checks += [
             subject.judge(case, "mel", mel_error, tolerance("mel", FP32, tf32=False), actual["mel"].shape[1]),
-            subject.judge(case, "unrounded", _error(actual["unrounded"], unrounded.ravel()), limit, len(tokens)),
+            subject.judge(case, "unrounded", _error(actual_unrounded, unrounded), limit, len(tokens)),
         ]
         differing += (actual["tokens"] != tokens).tolist()
-        excused += _on_edge(actual["unrounded"].reshape(unrounded.shape), unrounded, len(tokens)).tolist()
+        excused += _on_edge(actual_unrounded, unrounded).tolist()
     off_edge = np.array(differing) & ~np.array(excused)
     return [
         *checks,
@@ -75,11 +76,18 @@ def check_speech_tokenizer(
     ]
 
 
-def _on_edge(actual: np.ndarray, expected: np.ndarray, tokens: int) -> np.ndarray:
-    """(tokens,): whether a token has values that round apart, and all of them only just. The layout is the file's."""
-    others = tuple(axis for axis, size in enumerate(expected.shape) if size != tokens)
+def _by_token(expected: np.ndarray, padded: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """The reference's digits, in the file's own layout, and the engine's, flat and padded -> each as (tokens, 8)."""
+    axis = expected.shape.index(tokens)
+    padded = padded.reshape([-1 if at == axis else size for at, size in enumerate(expected.shape)])
+    expected, actual = (np.moveaxis(digits, axis, 0)[:tokens].reshape(tokens, -1) for digits in (expected, padded))
+    return expected, actual
+
+
+def _on_edge(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """(tokens,): whether a token has digits that round apart, and all of them only just."""
     apart = np.round(actual) != np.round(expected)
-    return apart.any(others) & ~(apart & (np.abs(actual - expected) > EDGE_WIDTH)).any(others)
+    return apart.any(1) & ~(apart & (np.abs(actual - expected) > EDGE_WIDTH)).any(1)
 
 
 class _TokenizerReference:

@@ -1,0 +1,1 @@
+"""The checkpoint's own prompt encoders, made ready for an engine."""

@@ -1,0 +1,103 @@
+"""Give one of the checkpoint's prompt encoders its declared inputs and outputs, and its rung's precision."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+from cosyexport.engines.runner import EngineError
+from cosyexport.exporters.prompt_encoders.nodes import insert
+from cosyexport.exporters.prompt_encoders.padding import PaddingMasker
+from cosyexport.profiles.prompt_encoders import SPEAKER_ENCODER
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import Axis, GraphSpec, TensorSpec
+
+SMALLEST_NARROWED_WIDTH = 32  # the quantizer's products stay in float32
+
+
+def write_encoder_graph(spec: GraphSpec, rung: Rung, source: Path, target: Path) -> None:
+    model = ir.load(source)
+    graph = model.graph
+    mask = _declare_inputs(graph, spec)
+    _declare_outputs(graph, spec)
+    PaddingMasker(model, mask, averages_time=spec.name == SPEAKER_ENCODER.name).apply()
+    if rung.is_narrow:
+        _narrow_products(graph, rung)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+    ir.save(model, target)
+
+
+def _declare_inputs(graph: ir.Graph, spec: GraphSpec) -> ir.Value:
+    """The features, and a new mask, which is returned.
+
+    A length input becomes the padded length, read from the mask's shape. The file sizes tensors by that value, and an
+    engine whose shapes depend on a value would have to wait for the GPU in the middle of each run.
+    """
+    features, *others = graph.inputs
+    declared_features, declared_mask = spec.inputs
+    features.name = declared_features.name
+    features.shape = _shape(declared_features)
+    mask = _value(declared_mask)
+    first = graph[0]
+    for length in others:
+        if not length.is_initializer():  # old exporters list the weights as inputs too
+            length.replace_all_uses_with(insert(first, "Cast", insert(first, "Shape", mask), to=length.dtype))
+    del graph.inputs[1:]
+    graph.inputs.append(mask)
+    return mask
+
+
+def _declare_outputs(graph: ir.Graph, spec: GraphSpec) -> None:
+    """Each is flat, as the files' layouts differ."""
+    values = [graph.outputs[0], *(_unrounded_digits(graph) for _ in spec.outputs[1:])]
+    graph.outputs.clear()
+    for value, declared in zip(values, spec.outputs, strict=True):
+        output = _value(declared)
+        typed = ir.node("Cast", [value], {"to": output.dtype}, outputs=[output])
+        graph.append(typed)
+        typed.replace_input_with(0, insert(typed, "Reshape", value, [-1]))
+        graph.outputs.append(output)
+
+
+def _unrounded_digits(graph: ir.Graph) -> ir.Value:
+    roundings = [node.inputs[0] for node in graph if node.op_type == "Round"]
+    if len(roundings) != 1 or roundings[0] is None:
+        raise EngineError(f"The speech tokenizer has {len(roundings)} Round nodes, where a scalar quantizer has one.")
+    return roundings[0]
+
+
+def _narrow_products(graph: ir.Graph, rung: Rung) -> None:
+    """Matrix products get the rung's type, which halves the engine. All between them stays in float32.
+
+    Attention's two products are among them: RTX cannot run float32 attention between fp16 products.
+    """
+    dtype = ir.DataType.from_numpy(np.dtype(rung.dtype))
+    for node in [node for node in graph if node.op_type == "MatMul"]:
+        operands = [value for value in node.inputs if value is not None]
+        weights = [tensor for value in operands if (tensor := ir.convenience.get_const_tensor(value)) is not None]
+        if any(min(weight.shape.numpy()) < SMALLEST_NARROWED_WIDTH for weight in weights):
+            continue
+        product = insert(node, "MatMul", *(_narrowed(node, value, dtype) for value in operands))
+        node.outputs[0].replace_all_uses_with(insert(node, "Cast", product, to=ir.DataType.FLOAT))
+        graph.remove(node, safe=True)
+
+
+def _narrowed(user: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if value.const_value is None or not value.is_initializer() or len(value.uses()) > 1:
+        return insert(user, "Cast", value, to=dtype)
+    value.const_value = ir.tensor(value.const_value.numpy().astype(dtype.numpy()), name=value.name)
+    value.dtype = dtype
+    return value
+
+
+def _value(declared: TensorSpec) -> ir.Value:
+    dtype = ir.DataType.from_numpy(np.dtype(declared.dtype))
+    return ir.Value(name=declared.name, type=ir.TensorType(dtype), shape=_shape(declared))
+
+
+def _shape(declared: TensorSpec) -> ir.Shape:
+    return ir.Shape([size.label if isinstance(size, Axis) else size for size in declared.shape])
