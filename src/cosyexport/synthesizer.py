@@ -237,6 +237,7 @@ class Synthesizer:
 
     def warm_up(self) -> None:
         """On a GPU, record the usual shapes as CUDA graphs now, so that no request waits for that."""
+        self._frontend.warm_up()
         self._pipeline.warm_up()
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from cosyexport.artifacts.kinds.estimator import DropInEstimator, estimator_expo
 from cosyexport.artifacts.kinds.graph import Graph, graph_exports
 from cosyexport.artifacts.kinds.kernels import FusedKernels
 from cosyexport.artifacts.kinds.pipeline import WholePipeline
+from cosyexport.artifacts.kinds.prompt_encoder import PromptEncoder, has_encoder_engines
 from cosyexport.artifacts.kinds.talker_folders import TalkerFolder, folder_exports, talker_parts
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
 from cosyexport.artifacts.registry import REGISTRY
@@ -19,6 +20,7 @@ from cosyexport.errors import ParityError
 from cosyexport.jobs import Job
 from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
+from cosyexport.profiles.prompt_encoders import PROMPT_ENCODERS
 from cosyexport.progress import log
 from cosyexport.validators.reports.report import describe, worst_of
 
@@ -35,6 +37,8 @@ def runtime_artifacts(contents: Contents, backend: Backend, fused: bool = True) 
     graphs = [Graph(contents, backend, name) for name in contents.specs]
     pipeline = WholePipeline(graphs)
     artifacts: list[Artifact] = [*graphs, pipeline]
+    if has_encoder_engines(backend):
+        artifacts += [PromptEncoder(contents, backend, spec) for spec in PROMPT_ENCODERS.values()]
     if fused and backend.runs_on_torch_streams:
         kernel_sets = dict.fromkeys(REGISTRY[name].kernels for name in contents.specs)
         artifacts += [FusedKernels(kernels, pipeline) for kernels in kernel_sets if kernels]

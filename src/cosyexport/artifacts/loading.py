@@ -16,6 +16,7 @@ from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds.graph import Engines, Graph
 from cosyexport.artifacts.kinds.kernels import FusedKernels
+from cosyexport.artifacts.kinds.prompt_encoder import PromptEncoder
 from cosyexport.artifacts.settle import Artifact
 from cosyexport.artifacts.trtllm_talker import trtllm_talker
 from cosyexport.artifacts.verdict import Verdict
@@ -29,6 +30,7 @@ from cosyexport.progress import log
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.talker.remote import RemoteTalker
 from cosyexport.runtime.talker.sampling import Sampler, sample
+from cosyexport.runtime.voices.encoder_engines import FALLBACK_COST, EncoderEngine
 from cosyexport.runtime.voices.frontend import Frontend
 
 TALKERS = "auto", "trtllm"
@@ -75,7 +77,9 @@ def load_runtime(
     verdicts = _verified(
         contents, chosen, fused=backend == "auto", local_talker=talker == "auto" and talker_url is None
     )
-    frontend = Frontend(contents.bundle.path("frontend"), contents.dims, chosen.device.index)
+    frontend = Frontend(
+        contents.bundle.path("frontend"), contents.dims, chosen.device.index, _encoder_engines(verdicts)
+    )
     precisions = {artifact.name: verdict.rung for artifact, verdict in verdicts.items()}
     with ExitStack() as stack:
         remote = None
@@ -98,7 +102,7 @@ def _check_talker(talker: str, talker_url: str | None) -> None:
 
 
 def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: bool) -> dict[Artifact, Verdict]:
-    """The graphs and the fused kernels that will run."""
+    """The graphs, the fused kernels and the prompt encoders' engines that will run."""
     artifacts = runtime_artifacts(contents, backend, fused)
     if local_talker:
         verdicts = ready_verdicts(artifacts)
@@ -110,12 +114,23 @@ def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: b
                     verdicts[kernels] = verdict
                 else:
                     log.warning("%s is not used until `cosyexport verify` has checked it here.", kernels.name)
+    for artifact, verdict in verdicts.items():
+        if isinstance(artifact, PromptEncoder) and not verdict.passed:
+            log.warning("The %s has no engine. %s %s", artifact.name, verdict.checks[0].reason, FALLBACK_COST)
     return {
         artifact: verdict
         for artifact, verdict in verdicts.items()
-        if isinstance(artifact, Graph | FusedKernels)
+        if isinstance(artifact, Graph | FusedKernels | PromptEncoder)
         and verdict.passed
         and (local_talker or artifact.spec.stage != "talker")
+    }
+
+
+def _encoder_engines(verdicts: dict[Artifact, Verdict]) -> dict[str, EncoderEngine]:
+    return {
+        artifact.file_name: artifact.engine(verdict)
+        for artifact, verdict in verdicts.items()
+        if isinstance(artifact, PromptEncoder)
     }
 
 

@@ -29,6 +29,7 @@ class Artifact(Protocol):
     gigabytes: float  # of memory that building and checking it take, roughly
     needs: Sequence[Artifact] = ()  # those that are settled before it
     fallback: str = ""  # what runs in its place if it fails; without one, the bundle fails with it
+    remembers_giving_up: bool = False  # whether its fallback is kept after a library gave up, until the next `verify`
 
     @property
     def verdict_file(self) -> str | None:
@@ -94,7 +95,7 @@ def settle(artifact: Artifact, failed: Verdict | None = None, *, again: bool = T
     if artifact.fallback and verdict.failures:  # that is slower, but no failure of the bundle
         reason = f"{artifact.fallback} runs in its place: {verdict.reasons_to_leave()[-1]}."
         log.warning("%s is not used. %s", artifact.name, reason)
-        if verdict.gave_up:
+        if verdict.gave_up and not artifact.remembers_giving_up:
             return _not_run(artifact, reason)
         verdict = replace(verdict, passed=None, checks=_not_run(artifact, reason).checks)
     _record(artifact, verdict)

@@ -6,6 +6,7 @@ import json
 import shutil
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -60,9 +61,12 @@ class Engine(Artifact):
         self.name = spec.name
         self.backend_name = backend.name
         self.gigabytes = spec.memory.gigabytes(
-            contents.gigabytes(spec.weights), on_cpu=backend.device == CPU, compiling=backend.specializes
+            self.weights_gb(), on_cpu=backend.device == CPU, compiling=backend.specializes
         )
         self._stem = f"engines/{backend.key}/{spec.name}"
+
+    def weights_gb(self) -> float:
+        return self.contents.gigabytes(self.spec.weights)
 
     @abstractmethod
     def files(self, rung: Rung) -> list[str]:
@@ -117,7 +121,8 @@ class Engine(Artifact):
             return [replace(other, stepped_down=failed.reasons_to_leave()) for other in below]
         if earlier.edited or self._has_changed_since(earlier):
             return [replace(form, edited=True, stepped_down=earlier.stepped_down)]
-        return every if earlier.passed is False else [replace(form, stepped_down=earlier.stepped_down), *below]
+        has_failed = earlier.checks and not earlier.passed
+        return every if has_failed else [replace(form, stepped_down=earlier.stepped_down), *below]
 
     def _has_changed_since(self, earlier: Verdict) -> bool:
         files = self.files(self.spec.rung(earlier.rung))
@@ -133,8 +138,7 @@ class Engine(Artifact):
         # First, so that an old plan can never be taken for this candidate's.
         if outdated := own - {self.verdict_file, timing_cache, self._kernels_file(candidate)}:
             bundle.remove(outdated)
-        graph = self.onnx_path(self.spec.rung(candidate.rung))
-        with bundle.adding() as scratch:
+        with self.onnx_to_build(self.spec.rung(candidate.rung)) as graph, bundle.adding() as scratch:
             plan = scratch / f"{self._stem}.{candidate.rung}.plan"
             plan.parent.mkdir(parents=True)
             if bundle.is_intact(timing_cache):
@@ -152,6 +156,9 @@ class Engine(Artifact):
 
     def onnx_path(self, rung: Rung) -> Path:
         return self.contents.bundle.path(self.files(rung)[0])
+
+    def onnx_to_build(self, rung: Rung) -> AbstractContextManager[Path]:
+        return nullcontext(self.onnx_path(rung))
 
     def open(self, verdict: Verdict, options: RunOptions = PLAIN) -> BackendRunner:
         bundle = self.contents.bundle
