@@ -138,7 +138,8 @@ def _check_sound(wave: np.ndarray, rate: int) -> None:
 
 def pcm16(audio: Any) -> bytes:
     """Float samples in [-1, 1] -> 16-bit little-endian PCM."""
-    return np.rint(as_array(audio).astype(np.float32) * 32768).clip(-32768, 32767).astype("<i2").tobytes()
+    scaled = np.multiply(as_array(audio), 32768, dtype=np.float32)  # in place from here: servers do this for each chunk
+    return np.rint(scaled, out=scaled).clip(-32768, 32767, out=scaled).astype("<i2").tobytes()
 
 
 def write_audio(path: str | os.PathLike[str], audio: Any, rate: int) -> None:
