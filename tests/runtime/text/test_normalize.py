@@ -83,6 +83,7 @@ LAYOUT = {
     "| Name | Age |\n|---|--:|\n| Ann | 30 |\nThe end": "Name, Age. Ann, thirty. The end.",
     "Try this:\n```sh\nmake all\n```\nThen wait": "Try this: make all. Then wait.",
     "**注意：**这里有**3**点": "注意：这里有三点。",
+    "~~~ Hi there ~~~": "Hi there.",
     "**Never closed": "Never closed.",
     ">5 is too many for us": "more than five is too many for us.",
     "报道[j][ǐ](轻)予<strong>7</strong>[quick_breath]": "报道[j][ǐ](轻)予<strong>七</strong>[quick_breath]。",

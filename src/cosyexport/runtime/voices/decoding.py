@@ -23,7 +23,7 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "max_pixels": "1",  # a video or a cover is not decoded, not even to probe it
     "max_probe_packets": "1",  # searching a whole WAV for hidden surround sound takes ten times as long as reading it
-    "max_size": "16384",  # bytes of WAV in a packet
+    "max_size": "16384",  # bytes of WAV in a packet: smaller ones take longer to read, and larger ones to probe
 }
 # Here a packet that is not sound is a tag between two joined files, or half a sample at the end.
 _UNFRAMED = "mp3", "aac", "wav"
@@ -49,7 +49,8 @@ def decoded_blocks(file: IO[bytes]) -> Generator[tuple[np.ndarray, int]]:
 def as_floats(samples: np.ndarray) -> np.ndarray:
     """Integers of any width, scaled to [-1, 1)."""
     half_range = 2.0 ** (8 * samples.itemsize - 1)
-    scaled = samples.astype(np.float32) / half_range
+    scaled = samples.astype(np.float32)
+    scaled *= np.float32(1 / half_range)
     return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 

@@ -24,8 +24,9 @@ _VERBATIM = re.compile(
 _BULLET = re.compile(r"^([ \t]*)[•◦▪●‣][ \t]*", re.MULTILINE)
 _GREATER_THAN = re.compile(r"^([ \t]*)>(?=[\d=])", re.MULTILINE)  # and not a quotation
 _SPACES = re.compile(r"[ \t]+")
+_CODE_LANGUAGE = re.compile(r" ?[\w+#.-]* ?", re.ASCII)  # anything else after a fence is text, as in "~~~ Hi there ~~~"
 _CHECKBOX = re.compile(r"\A\[[ xX]\] ")
-_LINE_BREAK = re.compile(r" *<br ?/?> *|(?<=\d)\n(?=\d)")  # "20\n5" must not become "twenty five"
+_LINE_BREAK = re.compile(r" ?<br ?/?> ?|(?<=\d)\n(?=\d)")  # "20\n5" must not become "twenty five"
 _NUMBERED_LINE = re.compile(r"\n(?=\d{1,2}(?:[、）]|[.)](?!\d)))")
 # CommonMark does not close `**注意：**这里`, which LLMs write all the time.
 _BOLD = re.compile(r"(?<![\d*])\*{2,3}(?=[^\s*])([^*\n]{1,500})\*{2,3}")
@@ -141,13 +142,14 @@ def _blocks(tokens: Sequence[Token]) -> Iterator[str]:
             yield _with_pauses("<br>".join(filter(None, cells)))
             cells = []
         elif token.type in ("fence", "list_item_close"):
-            lines = [line.strip() for line in [number, *token.content.split("\n")]]
+            title = token.info if token.type == "fence" and not _CODE_LANGUAGE.fullmatch(token.info) else ""
+            lines = [line.strip() for line in [number, title.strip("~"), *token.content.split("\n")]]
             yield from filter(None, lines)
             number = ""
 
 
 def _inline_text(inline: Token) -> str:
-    text = _BOLD.sub(r"\1", "".join(_leaves(inline)))
+    text = _SPACES.sub(" ", _BOLD.sub(r"\1", "".join(_leaves(inline))))
     return _with_pauses(_NUMBERED_LINE.sub(BLOCK_BREAK, re.sub(r"\n\s+", "\n", text)))
 
 
