@@ -22,7 +22,17 @@ from cosyexport.engines.machine import (
     pytorch_mismatch,
 )
 
-REQUIRED = "numpy", "onnx", "onnxscript", "polygraphy", "safetensors", "soundfile", "tokenizers", "huggingface_hub"
+REQUIRED = (
+    "av",
+    "numpy",
+    "onnx",
+    "onnxscript",
+    "polygraphy",
+    "safetensors",
+    "soundfile",
+    "tokenizers",
+    "huggingface_hub",
+)
 ONNX_RUNTIMES = "onnxruntime", "onnxruntime-gpu"
 BACKEND_EXTRAS = {"tensorrt", "tensorrt-cu12", "rtx", "rtx-cu12", "onnxruntime-gpu"}
 PROBE_TIMEOUT_S = 120
