@@ -16,11 +16,15 @@ from talker_server import START_SECONDS, serving
 from voices import TEXT, error, exactly, flow_voice, recorded_voice, streamed_mel
 
 from cosyexport import Synthesizer
+from cosyexport.artifacts.contents import Contents
+from cosyexport.benchmark.probes import has_released_size_encoders
 from cosyexport.checkpoint.standin.write import uniform
 from cosyexport.engines.onnx_runtime import has_cuda
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
 from cosyexport.runtime.cuda_graphs import CudaGraphs
+from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.validators.compare.end_to_end import forced_logits
+from cosyexport.validators.compare.prompt_encoders import ON_EDGE
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_BUNDLE")
 pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
@@ -125,9 +129,18 @@ def test_long_speech_and_arriving_text(tts, golden):
 
 
 def test_a_new_voice_is_the_originals(tts, golden):
+    """The golden voice is of the tiny prompt encoders. Those of full size are compared with ONNX Runtime alone."""
+    contents = Contents.open(BUNDLE)
+    expected = recorded_voice(Frontend(contents.bundle.path("frontend"), contents.dims), golden)
+    if not has_released_size_encoders(contents):
+        assert expected.tokens.tolist() == golden["voice.tokens"][0].tolist()
+        assert error(expected.speaker, golden["voice.speaker"][0]) < 1e-4
     voice = recorded_voice(tts, golden)
-    assert voice.tokens.tolist() == golden["voice.tokens"][0].tolist()
-    assert error(voice.speaker, golden["voice.speaker"][0]) < 1e-4
+    on_engines = tts.backend == "tensorrt"
+    assert ({"speaker_encoder", "speech_tokenizer"} <= tts.precisions.keys()) == on_engines
+    assert np.mean(voice.tokens != expected.tokens) <= (ON_EDGE.limit if on_engines else 0)
+    assert error(voice.speaker, expected.speaker) < (1e-2 if on_engines else 1e-4)
+    assert error(voice.mel, expected.mel) < 1e-4
 
 
 def test_voices_are_encoded_while_new_shapes_are_recorded(tts, golden):

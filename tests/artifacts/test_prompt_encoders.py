@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from fake_gpu import FakeGpu
@@ -19,11 +20,13 @@ from cosyexport.artifacts.settle import settle
 from cosyexport.artifacts.utterances import RECORDING
 from cosyexport.checkpoint.standin.speaker_encoder import write_speaker_encoder
 from cosyexport.checkpoint.standin.speech_tokenizer import write_speech_tokenizer
+from cosyexport.commands.reports import write_reports
 from cosyexport.engines.backend import CPU
 from cosyexport.engines.onnx_runtime import OnnxRunner
 from cosyexport.engines.tensorrt.build import build_plan
 from cosyexport.errors import MachineError
 from cosyexport.exporters.prompt_encoders.write import write_encoder_graph
+from cosyexport.models.features import kaldi_fbank
 from cosyexport.profiles.prompt_encoders import (
     BUCKETS,
     PADDED,
@@ -37,6 +40,7 @@ from cosyexport.runtime.voices import encoder_engines, encoders
 from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.validators.compare import prompt_encoders as comparing
+from cosyexport.validators.reports.report import Report
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,9 @@ def test_the_share_of_tokens_on_an_edge_is_reported(contents):
     shares = {check.output: check.error * check.length for check in verdict.checks if "tokens" in check.output}
     assert (verdict.rung, verdict.passed) == ("fp16", True)
     assert shares == {"wrong tokens": 0, "differing tokens": pytest.approx(1)}
+    report = Report(checks=verdict.checks, notes=comparing.token_notes(verdict.checks))
+    write_reports(contents, report, {})
+    assert "except for 1.1% of 94" in contents.bundle.path("reports/parity.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -166,6 +173,23 @@ def test_a_failure_falls_back_and_is_not_tried_at_each_start(contents, faults):
     assert verdict.passed is None and "ONNX Runtime" in verdict.checks[0].reason
     assert PromptEncoder(contents, gpu, SPEAKER_ENCODER).current() == verdict
     assert settled(contents, SPEAKER_ENCODER)[0].passed
+
+
+@pytest.mark.parametrize("frames", [8, 200, 210])
+def test_the_engine_divides_the_other_form_of_pooling_as_the_original_does(files, tmp_path, frames):
+    model = onnx.load(files / "speaker_encoder.onnx")
+    for node in model.graph.node:
+        if node.op_type == "AveragePool":
+            node.attribute.append(onnx.helper.make_attribute("count_include_pad", 1))
+    onnx.save(model, tmp_path / "speaker_encoder.onnx")
+    rung = SPEAKER_ENCODER.ladder[0]
+    write_encoder_graph(SPEAKER_ENCODER, rung, tmp_path / "speaker_encoder.onnx", tmp_path / "graph.onnx")
+    wave = read_audio(RECORDING)[0][10000 : 10240 + 160 * frames]
+    padded = torch.cat([kaldi_fbank(wave), torch.randn(400 - frames, 80)])
+    feed = {"features": padded[None].numpy(), "mask": (np.arange(400) < frames).astype(np.float32)}
+    (speaker,) = onnxruntime.InferenceSession(tmp_path / "graph.onnx").run(None, feed)
+    assert error(speaker, encoders.PromptEncoders(tmp_path, None).speaker(wave)) < 1e-5
+    assert (error(speaker, encoders.PromptEncoders(files, None).speaker(wave)) > 1e-3) == (frames != 200)
 
 
 def test_a_file_of_another_kind_falls_back(contents, files):

@@ -32,6 +32,7 @@ from websockets.exceptions import InvalidStatus
 from cosyexport import Synthesizer
 from cosyexport.errors import CosyExportError
 from cosyexport.serving.placement import unflatten
+from cosyexport.speaking.utterance import Setup
 
 pytest.importorskip("ray")
 KEY = {"Authorization": "Bearer sesame"}
@@ -194,7 +195,8 @@ def test_each_gpu_has_a_replica_that_speaks_with_tensorrt(gpu_bundle, voices_fol
     count = torch.cuda.device_count()
     with Synthesizer.load(gpu_bundle) as tts:
         assert tts.backend == "tensorrt"
-        expected = np.concatenate(list(tts.stream(TEXT, tts.voice(recording(), SAID), seed=0, **exactly(4))))
+        voice = Setup(gpu_bundle).frontend.voice(recording(), SAID)  # as a server reads its folder, without engines
+        expected = np.concatenate(list(tts.stream(TEXT, voice, seed=0, **exactly(4))))
     with ray_nodes(count) as (nodes, server, deploy):
         done = deploy(gpu_bundle, "--voices", voices_folder)
         assert done.returncode == 0, done.stderr

@@ -28,6 +28,7 @@ from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
 from cosyexport.progress import log
 from cosyexport.validators.checks import Check, Subject
+from cosyexport.validators.compare.prompt_encoders import token_notes
 from cosyexport.validators.reports.report import Report
 
 CPU_SPARED = "The GPU passed, so the slow CPU checks were left out. `cosyexport verify --device cpu` runs them."
@@ -107,6 +108,7 @@ def _report(contents: Contents, backends: Sequence[Backend], verdicts: dict[Arti
             report.notes.append(f"{verdict.graph} stepped down to {verdict.rung}: {'; '.join(verdict.stepped_down)}.")
         if (audio := first_audio(artifact, verdict)) is not None:
             report.audio[artifact.backend_name] = audio
+    report.notes += token_notes(report.checks)
     for name, spec in contents.specs.items():
         first = contents.ladder(spec)[0]
         if contents.options.precision == spec.ladder[0].name != first.name:
