@@ -10,11 +10,12 @@ import faulthandler
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -42,6 +43,7 @@ class Job:
     call: Callable[..., Any]  # it and its result must pickle
     gigabytes: float = 0.0  # of memory, roughly
     needs: Sequence[Job] = ()  # earlier jobs, whose results are its arguments
+    optional: bool = False  # whether a MachineError is its result, and not the end of all jobs
 
     def given(self, results: Mapping[Job, Any]) -> Callable[[], Any]:
         return partial(self.call, *(results[job] for job in self.needs))
@@ -76,8 +78,19 @@ def run_jobs(jobs: Sequence[Job]) -> list[Any]:
         _run_apart(jobs, count, results)
     else:
         for job in jobs:
-            results[job] = job.given(results)()
+            with _outcome_of(job, results):
+                results[job] = job.given(results)()
     return [results[job] for job in jobs]
+
+
+@contextmanager
+def _outcome_of(job: Job, results: dict[Job, Any]) -> Iterator[None]:
+    try:
+        yield
+    except MachineError as error:
+        if not job.optional:
+            raise
+        results[job] = error
 
 
 def _run_apart(jobs: Sequence[Job], count: int, results: dict[Job, Any]) -> None:
@@ -99,13 +112,14 @@ def _run_apart(jobs: Sequence[Job], count: int, results: dict[Job, Any]) -> None
             ready = wait([worker.connection for worker in running])
             for worker in [worker for worker in running if worker.connection in ready]:
                 job = running[worker]
-                try:
-                    results[job] = worker.result()
-                except (EOFError, ConnectionError):
-                    _allow_second_try(job, worker.stop(), crashed)
-                    waiting.insert(0, job)
+                with _outcome_of(job, results):
+                    try:
+                        results[job] = worker.result()
+                    except (EOFError, ConnectionError):
+                        _allow_second_try(job, worker.stop(), crashed)
+                        waiting.insert(0, job)
                 del running[worker]
-                if count == 1 and job in results:
+                if count == 1 and job in results and not isinstance(results[job], MachineError):
                     idle.append(worker)
                 else:
                     worker.stop()  # only its end gives all of its memory back
@@ -167,15 +181,18 @@ def _work(connection: Connection, lifeline: Connection, level: int, threads: int
     if level <= logging.INFO:
         show_progress(bars=False)
     torch.set_num_threads(threads)
-    while True:
-        try:
-            connection.send((connection.recv()(), None))
-        except EOFError:
-            return
-        except CosyExportError as error:
-            connection.send((None, error))
-        except Exception:
-            connection.send((None, RuntimeError(traceback.format_exc())))
+    with suppress(EOFError, ConnectionError):  # the parent has gone
+        while True:
+            connection.send(_answer(connection.recv_bytes()))
+
+
+def _answer(call: bytes) -> tuple[Any, Exception | None]:
+    try:
+        return pickle.loads(call)(), None
+    except CosyExportError as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(traceback.format_exc())
 
 
 def _end_with_parent(lifeline: Connection) -> None:

@@ -160,3 +160,12 @@ def test_an_engine_that_the_kernels_replace_is_not_opened(contents, gpu):
     assert in_use(contents) == BOTH
     gpu.opened.clear()
     assert in_use(contents) == BOTH and "vocoder.fp16" not in gpu.opened and "pitch.fp32-split" in gpu.opened
+
+
+def test_a_lack_of_memory_in_their_check_leaves_the_engine_and_no_verdict(contents, gpu, monkeypatch):
+    def full(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("cosyexport.engines.kernels.vocoder.decoder.FusedVocoder", full)
+    assert "vocoder-fused" not in in_use(contents)
+    assert not Bundle.open(contents.bundle.root).has(f"engines/{gpu.key}/vocoder-fused.json")

@@ -72,3 +72,10 @@ def test_a_second_crash_ends_the_work_and_is_not_blamed_on_memory(two_workers, f
     with pytest.raises(CosyExportError, match=r"Shaky crashed again \(signal 11") as raised:
         run_jobs([shaky, Job("next", abs, needs=[shaky])])
     assert "memory" not in str(raised.value) and (tmp_path / "tries").read_text() == ".."
+
+
+def test_an_optional_job_that_dies_ends_no_other(monkeypatch):
+    monkeypatch.setenv("COSYEXPORT_JOBS", "1")
+    killed = Job("Extra", partial(signal.raise_signal, signal.SIGKILL), optional=True)
+    fault, result = run_jobs([killed, Job("next", partial(abs, -3))])
+    assert "Extra died" in str(fault) and result == 3

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, read_verdict
 from cosyexport.engines.runner import EngineError
-from cosyexport.errors import CosyExportError
+from cosyexport.errors import CosyExportError, MachineError
 from cosyexport.jobs import Job, run_jobs
 from cosyexport.progress import log
 from cosyexport.validators.checks import Outcome, Subject
@@ -160,9 +160,19 @@ def settle_all(
         needs = [jobs[needed] for needed in artifact.needs if needed in jobs]
         needs += [exports[artifact.name]] if artifact.name in exports else []
         name = f"The job for {artifact.name} with {artifact.backend_name}"
-        jobs[artifact] = Job(name, partial(_settle_after, artifact, again, check), artifact.gigabytes, needs)
+        jobs[artifact] = Job(
+            name,
+            partial(_settle_after, artifact, again, check),
+            artifact.gigabytes,
+            needs,
+            optional=bool(artifact.fallback),
+        )
     everything = [*dict.fromkeys(exports.values()), *jobs.values()]
     results = dict(zip(everything, run_jobs(everything), strict=True))
+    for artifact, job in jobs.items():
+        if isinstance(fault := results[job], MachineError):
+            log.warning("%s is not used. %s runs in its place. %s", artifact.name, artifact.fallback, fault)
+            results[job] = _not_run(artifact, str(fault))
     verdicts = {artifact: known.get(artifact) or results[jobs[artifact]] for artifact in artifacts}
     # The pipeline's check may have made a graph step down. What was checked beside that graph is checked again.
     moved = {artifact: later for artifact in artifacts if (later := _stepped_down_since(artifact, verdicts[artifact]))}

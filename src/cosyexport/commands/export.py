@@ -99,7 +99,8 @@ def _tell_of_talker(checkpoint: Checkpoint, contents: Contents) -> None:
 
 
 def _check_apart(checkpoint: Checkpoint, destination: Path) -> None:
-    target, folder = real_folder(destination), checkpoint.folder.resolve()
+    target = real_folder(destination)
+    folder = checkpoint.folder.resolve()
     if target.is_relative_to(folder) or folder.is_relative_to(target):
         raise CosyExportError(
             f"The bundle {destination} and the checkpoint {checkpoint.folder} would lie one inside the other, "

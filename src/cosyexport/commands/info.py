@@ -35,9 +35,11 @@ def open_without_fetching(name: str) -> Contents:
 
 
 def describe_bundle(contents: Contents) -> dict[str, Any]:
-    bundle, source = contents.bundle, contents.bundle.manifest.source
+    bundle = contents.bundle
+    source = contents.bundle.manifest.source
     bundle.check_sizes()
-    backends, folders = available_backends(), sorted({name.split("/")[0] for name in bundle.listed()})
+    backends = available_backends()
+    folders = sorted({name.split("/")[0] for name in bundle.listed()})
     return {
         "path": str(bundle.root),
         "source": {"name": source.name, "revision": source.revision, "family": contents.dims.family},
@@ -56,7 +58,8 @@ def describe_bundle(contents: Contents) -> dict[str, Any]:
 
 
 def _limits(contents: Contents) -> dict[str, Any]:
-    limits, dims = contents.options.limits, contents.dims
+    limits = contents.options.limits
+    dims = contents.dims
     return {
         "sample_rate": dims.mel.sample_rate,
         "max_batch": limits.max_batch,
@@ -72,20 +75,24 @@ def _size(bundle: Bundle, names: Iterable[str]) -> dict[str, int]:
 
 
 def _engines(contents: Contents, backends: list[Backend]) -> list[dict[str, Any]]:
-    bundle, verdicts, here = contents.bundle, present_verdicts(contents.bundle), {b.key: b for b in backends}
-    keys, engines = bundle.manifest.engine_keys(), []
+    bundle = contents.bundle
+    verdicts = present_verdicts(contents.bundle)
+    here = {b.key: b for b in backends}
+    keys = bundle.manifest.engine_keys()
+    engines = []
     fitting = {*here, trtllm_key(None) if any("trtllm" in key for key in keys) else None}
     for key in keys:
-        records = [record for name, record in verdicts.items() if name.split("/")[1] == key]
-        about = {field: records[0].get(field) if records else None for field in ("device", "library")}
-        graphs = {record.get("graph"): _graph(contents, record, here.get(key)) for record in records}
+        own = [verdict for name, verdict in verdicts.items() if name.split("/")[1] == key]
+        about = {field: own[0].get(field) if own else None for field in ("device", "library")}
+        graphs = {verdict["graph"]: _graph(contents, verdict, here.get(key)) for verdict in own}
         size = _size(bundle, bundle.listed(f"engines/{key}"))
         engines.append({"key": key, **about, "fits": key in fitting, **size, "graphs": graphs})
     return engines
 
 
-def _graph(contents: Contents, record: dict[str, Any], backend: Backend | None) -> dict[str, Any]:
-    name, verdict = record.get("graph"), VERDICTS.get(record["passed"], "not run")
-    if backend and name in contents.specs and verdict != "not run" and not Graph(contents, backend, name).current():
-        verdict = "stale"
-    return {"rung": record.get("rung"), "verdict": verdict, "stepped_down": record.get("stepped_down", [])}
+def _graph(contents: Contents, verdict: dict[str, Any], backend: Backend | None) -> dict[str, Any]:
+    name = verdict["graph"]
+    status = VERDICTS.get(verdict["passed"], "not run")
+    if backend and name in contents.specs and status != "not run" and not Graph(contents, backend, name).current():
+        status = "stale"
+    return {"rung": verdict.get("rung"), "verdict": status, "stepped_down": verdict.get("stepped_down", [])}

@@ -15,6 +15,7 @@ from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.errors import CosyExportError
 from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
+from cosyexport.profiles.prompt_encoders import PROMPT_ENCODERS, encoder_file
 from cosyexport.progress import log
 from cosyexport.runtime.voices.frontend import TOKENIZER
 from cosyexport.validators.cases.store import PIPELINE
@@ -62,6 +63,7 @@ def keep_engines(old: Contents, new: Contents) -> None:
     """Every GPU's plans and verdicts of the files that are the same in both bundles, byte for byte."""
     graphs = [name for name in new.specs if _same_graph(old, new, name)]
     names = {*graphs, *(kernels.name for name in graphs if (kernels := REGISTRY[name].kernels))}
+    names |= {name for name, spec in PROMPT_ENCODERS.items() if _same(old, new, f"frontend/{encoder_file(spec)}")}
     if graphs == list(new.specs) and _same(old, new, cases_file(PIPELINE)):
         names.add(PIPELINE)
     if _same(old, new, ESTIMATOR):
@@ -86,7 +88,7 @@ def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]
         return old.bundle.listed(str(file.parent))
     own = _under(old, f"{file.parent}/{file.stem}.")
     if (spec := new.specs.get(file.stem)) is None:
-        return own
+        return own if old.options.precision == new.options.precision else []
     rung = next((rung for rung in new.ladder(spec) if rung.name == verdict.rung), None)
     if rung is None or verdict.profile_sha256 != spec.profile_hash:
         return []

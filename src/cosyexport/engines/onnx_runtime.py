@@ -27,7 +27,8 @@ CUDA_OPTIONS = {
     "use_tf32": 0,  # it would flip a recording's tokens, and miss float32's tolerances
     "cudnn_conv_algo_search": "HEURISTIC",  # shapes change too often to be worth tuning for
 }
-LOG_ERRORS, LOG_FATAL = 3, 4
+LOG_ERRORS = 3
+LOG_FATAL = 4
 # What a CUDA error holds beside its cause: C++ signatures, the machine's name, and cuDNN's whole graph.
 _CLUTTER = re.compile(r"\S+:\d+ [^\[\n]*\[with [^\]]*\] | ; hostname=.*", re.DOTALL)
 _CUDA_REMEDY = "Install the onnxruntime-gpu built for your CUDA version, or pass --device cpu."

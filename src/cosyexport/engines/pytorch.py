@@ -18,7 +18,8 @@ class TorchRunner:
 
     def __init__(self, spec: GraphSpec, function: Callable[..., tuple[Tensor, ...]], device: torch.device) -> None:
         """`function` takes the graph's inputs in order, and returns its outputs in order."""
-        self.spec, self.device = spec, device
+        self.spec = spec
+        self.device = device
         self._function = function
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

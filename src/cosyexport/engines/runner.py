@@ -69,7 +69,8 @@ def tensor_dtype(tensor: TensorSpec, rung: Rung) -> torch.dtype:
 
 def bind(runner: Runner, inputs: Mapping[str, Tensor]) -> tuple[Sizes, dict[str, Tensor], dict[str, Tensor]]:
     """A call's dynamic sizes, its inputs as the back end may read them by address, and fresh outputs."""
-    spec, rung = runner.spec, runner.rung
+    spec = runner.spec
+    rung = runner.rung
     sizes = spec.sizes({name: tensor.shape for name, tensor in inputs.items()})
     ready = {t.name: _aligned(inputs[t.name].to(runner.device, tensor_dtype(t, rung))) for t in spec.inputs}
     outputs = {

@@ -58,7 +58,8 @@ def source(
     reference: Reference, f0: Tensor, phase: Tensor, noise: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     module = reference.hift.source
-    cycles, ends = phase[:, None] + module.cycles(f0), [f0.shape[1]] * len(f0) if lengths is None else lengths.tolist()
+    cycles = phase[:, None] + module.cycles(f0)
+    ends = [f0.shape[1]] * len(f0) if lengths is None else lengths.tolist()
     rows = (
         module(f0[n : n + 1, :end], cycles[n : n + 1, :end], noise[n : n + 1, :end].flatten(1, 2))
         for n, end in enumerate(ends)

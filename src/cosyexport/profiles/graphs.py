@@ -28,7 +28,9 @@ FLOW_FRAMES = (*range(64, 1024, 64), *range(1024, 3072, 256), *range(3072, 15000
 # Few, because TensorRT-RTX takes seconds to compile the convolutions for each.
 VOCODER_BUCKETS = {"rows": POWERS_OF_TWO, "frames": (64, *POWERS_OF_TWO[8:])}
 
-ROWS, FRAMES, TOKENS = Axis("rows"), Axis("frames"), Axis("tokens")
+ROWS = Axis("rows")
+FRAMES = Axis("frames")
+TOKENS = Axis("tokens")
 LENGTHS = TensorSpec("lengths", (ROWS,), "int32")
 
 Item = TypeVar("Item")
@@ -68,7 +70,8 @@ def _talker(dims: ModelDims, limits: Limits) -> GraphSpec:
     The graph only reads the cache: the caller writes `entries` into it, from position `past` on.
     `logits` follow the new position `last`, and new positions after it are padding.
     """
-    talker, new = dims.talker, Axis("new")
+    talker = dims.talker
+    new = Axis("new")
     slab = ROWS, talker.kv_heads, Axis("context"), talker.head_dim
     context = _span(MIN_CONTEXT, USUAL_CONTEXT, limits.max_context)
     prefill = _span(2, 192, min(PREFILL_TOKENS, limits.max_context))
@@ -110,7 +113,8 @@ def _talker(dims: ModelDims, limits: Limits) -> GraphSpec:
 
 def _encoder(dims: ModelDims, limits: Limits) -> GraphSpec:
     """In an encoder that attends, token `t` of a row sees the first `visible[row, t]` tokens."""
-    flow, attends = dims.flow, dims.flow.encoder.conformer is not None
+    flow = dims.flow
+    attends = dims.flow.encoder.conformer is not None
 
     def tokens(frames: int) -> int:
         return frames // flow.frames_per_token + flow.encoder.lookahead

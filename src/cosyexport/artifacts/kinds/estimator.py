@@ -56,7 +56,8 @@ def estimator_exports(contents: Contents) -> dict[str, Job]:
 
 
 def _export(contents: Contents, files: Sequence[EstimatorFile]) -> None:
-    rung, peak = first_rung(files[0], contents.dims, _peaks(contents)), largest_value(contents.dims, _peaks(contents))
+    rung = first_rung(files[0], contents.dims, _peaks(contents))
+    peak = largest_value(contents.dims, _peaks(contents))
     left = files[0].ladder[: files[0].ladder.index(rung)]
     if reasons := [f"{faster.name} cannot safely hold activations of {peak:.3g}" for faster in left]:
         log.warning("The %s estimator steps down to %s: %s.", files[0].precision, rung.name, "; ".join(reasons))

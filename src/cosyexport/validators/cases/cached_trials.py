@@ -30,7 +30,8 @@ class _Part(NamedTuple):
 
 
 def cached_trials(source: TrialSource) -> Iterator[Trial]:
-    runner, chunk = source.runner, source.dims.flow.chunk_frames
+    runner = source.runner
+    chunk = source.dims.flow.chunk_frames
     samples = [{name: tensor.to(runner.device) for name, tensor in each.tensors.items()} for each in source.samples]
     pairs = zip(samples[::2], samples[1::2], strict=True)
     filled = [each for pair in pairs for each in zip(pair, _fill(runner, pair, chunk), strict=True)]

@@ -53,7 +53,9 @@ def _points(model: TalkerModel, sample: Sample) -> Iterator[_Point]:
 
 def _trial(name: str, model: TalkerModel, points: Sequence[_Point], sizes: Sizes) -> Trial:
     """Each row ends at another point: the furthest ones that the sizes hold."""
-    rows, new, device = sizes["rows"], sizes["new"], model.device
+    rows = sizes["rows"]
+    new = sizes["new"]
+    device = model.device
     fitting = [point for point in points if point.position + 1 - new <= sizes["context"]]
     batch = list(itertools.islice(itertools.cycle(fitting), rows))
     past = [max(0, point.position + 1 - new) for point in batch]

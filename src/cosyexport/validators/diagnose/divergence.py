@@ -103,7 +103,8 @@ def _hooked(
     spec: GraphSpec, reference: Reference, function: GraphFunction, inputs: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """The reference's output of each block, for inputs of one row, without that axis."""
-    network, seen = attrgetter(spec.network)(reference), {}
+    network = attrgetter(spec.network)(reference)
+    seen = {}
 
     def keep(block: str, module: Any, arguments: Any, output: Any) -> None:
         seen[block] = (output[0] if isinstance(output, tuple) else output)[0]
