@@ -1,6 +1,7 @@
 """When the fused kernels are used. They have their own tests: here the graphs stand in for them."""
 
 import inspect
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from faulty import copy_of
 
 from cosyexport import CosyExportError, Synthesizer
 from cosyexport.artifacts import loading as load
-from cosyexport.artifacts.catalog import runtime_artifacts
+from cosyexport.artifacts.catalog import all_artifacts, runtime_artifacts
 from cosyexport.artifacts.kinds import pipeline
 from cosyexport.artifacts.verdict import Candidate, source_digest
 from cosyexport.bundle.store import Bundle
@@ -139,6 +140,12 @@ def test_a_verdict_ends_with_a_change_to_its_own_code_alone(contents, gpu, monke
     for file in files | sources:
         monkeypatch.setattr(Path, "read_bytes", lambda path, changed=file: read(path) + b"#" * (path == changed))
         assert (kernels.fingerprint(candidate) != before) == (file in files | own), file
+
+
+def test_every_artifact_can_be_sent_to_a_job(contents, gpu):
+    artifacts = all_artifacts(contents, [gpu], None)
+    assert {"flow-fused", *BOTH} <= {artifact.name for artifact in artifacts}
+    assert [pickle.loads(pickle.dumps(artifact)).name for artifact in artifacts] == [each.name for each in artifacts]
 
 
 def test_a_glob_that_matches_no_source_is_an_error():

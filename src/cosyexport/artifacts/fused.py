@@ -29,7 +29,7 @@ class Kernels:
     name: str
     sources: tuple[str, ...]  # globs in this package: a change to those files ends the kernels' verdict
     open: Callable[[Contents, torch.device], Fused]
-    why_not: Callable[[ModelDims], str | None] = lambda dims: None  # for a model that they do not fit
+    why_not: Callable[[ModelDims], str | None] | None = None  # for a model that they do not fit
 
 
 SHARED_SOURCES = ("engines/kernels/*.py",)

@@ -49,7 +49,7 @@ class FusedKernels(Artifact):
         return f"engines/{self.backend.key}/{self.name}.json"
 
     def why_not(self) -> str | None:
-        if reason := self.kernels.why_not(self.contents.dims):
+        if self.kernels.why_not and (reason := self.kernels.why_not(self.contents.dims)):
             return reason
         if reason := self._pipeline.why_not():
             return reason

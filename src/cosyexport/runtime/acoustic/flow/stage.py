@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,7 +82,7 @@ class FlowStage:
                 self._solver(spans, Encoded(blank, blank[:, 0]), 1)
 
     def _blank_task(self, frames: int) -> FlowTask:
-        tokens = frames // self._dims.frames_per_token
+        tokens = math.ceil(frames / self._dims.frames_per_token)
         window = Window(0, 0, tokens, tokens, [0] * tokens, streaming=True, last=True)
         return FlowTask(self._dims, FlowStream(Voice(speaker=np.ones(self._dims.speaker_size))), window, cached=False)
 
