@@ -192,6 +192,16 @@ def test_the_engine_divides_the_other_form_of_pooling_as_the_original_does(files
     assert (error(speaker, encoders.PromptEncoders(files, None).speaker(wave)) > 1e-3) == (frames != 200)
 
 
+def test_the_demos_tokenizer_passes_and_leaves_tf32_no_product_to_round(contents, tiny_folder):
+    with contents.bundle.adding() as scratch:
+        (scratch / "frontend").mkdir()
+        shutil.copyfile(tiny_folder / "speech_tokenizer_v3.onnx", scratch / "frontend/speech_tokenizer.onnx")
+    verdict, gpu = settled(contents, SPEECH_TOKENIZER)
+    graph = onnx.load(contents.bundle.path(f"engines/{gpu.key}/{verdict.plan}"), format="protobuf").graph
+    assert (verdict.rung, verdict.passed) == ("fp16", True)
+    assert "MatMul" not in {node.op_type for node in graph.node}
+
+
 def test_a_file_of_another_kind_falls_back(contents, files):
     with contents.bundle.adding() as scratch:
         (scratch / "frontend").mkdir()

@@ -12,10 +12,9 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from cosyexport.engines.average_pooling import divides_by_whole_window, pooled_value
-from cosyexport.exporters.prompt_encoders.nodes import insert, producer
+from cosyexport.exporters.prompt_encoders.nodes import constant_of, insert, insert_reduction, producer
 
 MASKED_SCORE = -3e4  # fp16 holds it
-FIRST_OPSET_WITH_AXES_AS_INPUT = 18
 
 
 class PaddingMasker:
@@ -57,8 +56,8 @@ class PaddingMasker:
 
     def _mean(self, node: ir.Node, stride: int) -> None:
         """Of a tensor with three axes."""
-        given = ir.convenience.get_const_tensor(node.inputs[1]) if len(node.inputs) > 1 and node.inputs[1] else None
-        (axis,) = node.attributes.get_ints("axes", ()) if given is None else given.numpy().tolist()
+        given = constant_of(node.inputs[1]) if len(node.inputs) > 1 else None
+        (axis,) = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
         key = "mean", stride, axis % 3
         if key not in self._shared:
             mask = self._mask_at(stride)
@@ -73,11 +72,11 @@ class PaddingMasker:
         if key not in self._shared:
             weights = insert(node, "Reshape", self._mask_at(stride), [-1, window])
             if not divides_by_whole_window(node):
-                filled = insert(node, "Max", self._mean_of_last_axis(node, weights, keep=True), 1 / window)
+                filled = insert(node, "Max", insert_reduction(node, "ReduceMean", weights, -1, keep=True), 1 / window)
                 weights = insert(node, "Div", weights, filled)
             self._shared[key] = weights
         windows = insert(node, "Reshape", pooled_value(node), [0, 0, -1, window])
-        means = self._mean_of_last_axis(node, insert(node, "Mul", windows, self._shared[key]), keep=False)
+        means = insert_reduction(node, "ReduceMean", insert(node, "Mul", windows, self._shared[key]), -1)
         self._strides[means] = stride
         node.outputs[0].replace_all_uses_with(means)
 
@@ -96,8 +95,3 @@ class PaddingMasker:
         if key not in self._shared:
             self._shared[key] = insert(self._model.graph[0], "Slice", self._mask, [0], [2**31 - 1], [0], [stride])
         return self._shared[key]
-
-    def _mean_of_last_axis(self, before: ir.Node, value: ir.Value, keep: bool) -> ir.Value:
-        if self._model.opset_imports[""] < FIRST_OPSET_WITH_AXES_AS_INPUT:
-            return insert(before, "ReduceMean", value, axes=[-1], keepdims=int(keep))
-        return insert(before, "ReduceMean", value, [-1], keepdims=int(keep))

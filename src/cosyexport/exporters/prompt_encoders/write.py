@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from cosyexport.engines.runner import EngineError
-from cosyexport.exporters.prompt_encoders.nodes import insert
+from cosyexport.exporters.prompt_encoders.nodes import constant_of, insert, insert_reduction
 from cosyexport.exporters.prompt_encoders.padding import PaddingMasker
 from cosyexport.profiles.prompt_encoders import SPEAKER_ENCODER
 from cosyexport.profiles.rungs import Rung
@@ -24,6 +24,7 @@ def write_encoder_graph(spec: GraphSpec, rung: Rung, source: Path, target: Path)
     mask = _declare_inputs(graph, spec)
     _declare_outputs(graph, spec)
     PaddingMasker(model, mask, averages_time=spec.name == SPEAKER_ENCODER.name).apply()
+    _sum_digits_exactly(graph)
     if rung.is_narrow:
         _narrow_products(graph, rung)
     RemoveUnusedNodesPass()(model)
@@ -70,6 +71,20 @@ def _unrounded_digits(graph: ir.Graph) -> ir.Value:
     return roundings[0]
 
 
+def _sum_digits_exactly(graph: ir.Graph) -> None:
+    """A token is its digits times powers of three. As a MatMul that may run in TF32, which rounds 2187 to 2188."""
+    for node in [node for node in graph if node.op_type == "MatMul"]:
+        left, right = node.inputs
+        if (powers := constant_of(left)) is not None and powers.ndim == 1:
+            total = insert_reduction(node, "ReduceSum", insert(node, "Mul", right, powers[:, None]), -2)
+        elif (powers := constant_of(right)) is not None and powers.ndim == 1:
+            total = insert_reduction(node, "ReduceSum", insert(node, "Mul", left, right), -1)
+        else:
+            continue
+        node.outputs[0].replace_all_uses_with(total)
+        graph.remove(node, safe=True)
+
+
 def _narrow_products(graph: ir.Graph, rung: Rung) -> None:
     """Matrix products get the rung's type, which halves the engine. All between them stays in float32.
 
@@ -78,8 +93,8 @@ def _narrow_products(graph: ir.Graph, rung: Rung) -> None:
     dtype = ir.DataType.from_numpy(np.dtype(rung.dtype))
     for node in [node for node in graph if node.op_type == "MatMul"]:
         operands = [value for value in node.inputs if value is not None]
-        weights = [tensor for value in operands if (tensor := ir.convenience.get_const_tensor(value)) is not None]
-        if any(min(weight.shape.numpy()) < SMALLEST_NARROWED_WIDTH for weight in weights):
+        weights = [weight for value in operands if (weight := constant_of(value)) is not None]
+        if any(min(weight.shape) < SMALLEST_NARROWED_WIDTH for weight in weights):
             continue
         product = insert(node, "MatMul", *(_narrowed(node, value, dtype) for value in operands))
         node.outputs[0].replace_all_uses_with(insert(node, "Cast", product, to=ir.DataType.FLOAT))
