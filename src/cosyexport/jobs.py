@@ -7,17 +7,20 @@ pool starts jobs by their memory and their needs, or tells a crash from a kill.
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import logging
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -31,10 +34,14 @@ from cosyexport.progress import log, show_progress
 MIN_CORES = 4  # with fewer, starting a process for each job costs more than it gains
 MEMORY_SHARE = 0.85  # of a machine's
 PROCESS_GB = 0.7
+AHEAD_GB = 5.0  # of the budget for each process that starts before its job's size is known
 SPARE_WORKERS = 4  # started ahead of the jobs that wait, because importing PyTorch takes seconds
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
 CONTAINER_MEMORY = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory usually ends in SIGKILL
+SLOW_IMPORTS = "onnxscript", "torch._dynamo", "torch.onnx"  # what tracing a graph would import on its first call
+
+_started_ahead: list[_Worker] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,19 @@ def _memory_budget() -> float:
     return min(limits) / 1e9
 
 
+@contextmanager
+def workers_started_ahead() -> Iterator[None]:
+    """Let the processes for the block's first jobs do their imports while this one prepares those jobs."""
+    count = _worker_count()
+    if count > 1:
+        _started_ahead.extend(_Worker(count) for _ in range(min(count, int(_memory_budget() / AHEAD_GB))))
+    try:
+        yield
+    finally:
+        while _started_ahead:
+            _started_ahead.pop().stop()
+
+
 def run_jobs(jobs: Sequence[Job]) -> list[Any]:
     """The results, in order. Put long jobs first."""
     results: dict[Job, Any] = {}
@@ -97,7 +117,7 @@ def _run_apart(jobs: Sequence[Job], count: int, results: dict[Job, Any]) -> None
     """A job that crashes in native code gets a second try, since the whole export would be lost with it."""
     waiting = list(jobs)
     running: dict[_Worker, Job] = {}
-    idle: list[_Worker] = []
+    idle = [_started_ahead.pop() for _ in range(len(_started_ahead))]
     crashed: set[Job] = set()
     budget = _memory_budget()
     try:
@@ -151,7 +171,8 @@ class _Worker:
         threads = torch.get_num_threads() if count == 1 else max(2, cpu_count() // 3)
         self.connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
-        arguments = theirs, lifeline, log.getEffectiveLevel(), threads
+        modules = [name for name in sys.modules if name.startswith(f"{__package__}.") and "__main__" not in name]
+        arguments = theirs, lifeline, log.getEffectiveLevel(), threads, [*modules, *SLOW_IMPORTS]
         # The variable keeps files in the current folder from hiding modules.
         self._process = LokyProcess(target=_work, args=arguments, env={"PYTHONSAFEPATH": "1"})
         self._process.start()
@@ -172,7 +193,7 @@ class _Worker:
         return self._process.exitcode
 
 
-def _work(connection: Connection, lifeline: Connection, level: int, threads: int) -> None:
+def _work(connection: Connection, lifeline: Connection, level: int, threads: int, modules: Sequence[str]) -> None:
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, says so, and stops this process
     os.dup2(2, 1)  # what libraries print must not mix with a command's output
@@ -182,6 +203,9 @@ def _work(connection: Connection, lifeline: Connection, level: int, threads: int
         show_progress(bars=False)
     torch.set_num_threads(threads)
     with suppress(EOFError, ConnectionError):  # the parent has gone
+        for module in takewhile(lambda _: not connection.poll(), modules):  # while it has nothing else to do
+            with suppress(ImportError):  # a server's module may need that server's own interpreter
+                importlib.import_module(module)
         while True:
             connection.send(_answer(connection.recv_bytes()))
 

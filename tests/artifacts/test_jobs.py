@@ -1,5 +1,6 @@
 """Jobs side by side, in real processes."""
 
+import multiprocessing
 import os
 import shlex
 import signal
@@ -13,7 +14,7 @@ from user_commands import copy_bundle
 from cosyexport import CosyExportError
 from cosyexport.artifacts.contents import Contents
 from cosyexport.bundle.store import Bundle
-from cosyexport.jobs import Job, run_jobs
+from cosyexport.jobs import Job, run_jobs, workers_started_ahead
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def test_jobs_in_processes_give_their_results_in_order(two_workers, fp32_bundle)
         Job("first", partial(Contents.gigabytes, Contents.open(fp32_bundle), "llm")),
         Job("second", partial(abs, -3)),
     ]
-    assert run_jobs(jobs) == [job.call() for job in jobs]
+    with workers_started_ahead():
+        assert run_jobs(jobs) == [job.call() for job in jobs]
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize("workers", ["0", "1", "3"])

@@ -30,7 +30,7 @@ from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Chec
 from cosyexport.commands.reuse import keep_engines, keep_exports, open_previous, unchanged_networks
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
-from cosyexport.jobs import run_jobs
+from cosyexport.jobs import run_jobs, workers_started_ahead
 from cosyexport.models.talker import embedding_tables
 from cosyexport.progress import log, step
 from cosyexport.runtime.voices.frontend import VOICES, Frontend, write_frontend
@@ -66,7 +66,10 @@ def exporting(export: Export) -> Iterator[Contents]:
     checkpoint = open_checkpoint(export.model, revision=export.revision, source=export.source, **export.swaps)
     checkpoint.dims = replace(checkpoint.dims, flow=replace(checkpoint.dims.flow, steps=export.steps))
     _check_apart(checkpoint, export.destination)
-    with stage_bundle(export.destination, _source(checkpoint), export.options.to_json(), exporter_versions()) as bundle:
+    with (
+        workers_started_ahead(),
+        stage_bundle(export.destination, _source(checkpoint), export.options.to_json(), exporter_versions()) as bundle,
+    ):
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
         old = open_previous(export.destination)
