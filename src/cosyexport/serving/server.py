@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -36,7 +37,10 @@ class _DrainingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for listener in self.servers:
             listener.close()
+        end = time.monotonic() + self._state.settings.drain_timeout
         await self._state.drain()
+        # Slow readers get what is left of the time, to take the last bytes of their answers.
+        self.config.timeout_graceful_shutdown = math.ceil(max(GOODBYE_S, end - time.monotonic()))
         await super().shutdown(sockets)
 
 
@@ -73,7 +77,6 @@ def listening(state: State, host: str, port: int) -> Iterator[tuple[str, threadi
         ws_per_message_deflate=False,  # audio hardly shrinks
         ws_ping_timeout=None,  # a slow reader finds the ping behind its audio; the idle timeout ends dead sockets
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=math.ceil(GOODBYE_S),
     )
     server = _DrainingServer(config, state)
     logging.getLogger("uvicorn.error").addFilter(_is_news)
