@@ -10,6 +10,8 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 
 import av
 import numpy as np
@@ -70,7 +72,8 @@ def test_encoded_speech_decodes_to_itself(name, live):
     wave, rate = soundfile.read(RECORDING, dtype="float32")
     chunks = np.array_split(wave, 3)
     parts = encoded(chunks, name, rate, live)
-    decoded = read_audio(b"".join(parts))[0].numpy()
+    decoded, decoded_rate = read_audio(b"".join(parts))
+    decoded = soxr.resample(decoded.numpy(), decoded_rate, rate)  # Opus is always decoded at 48 kHz
     delay = 1105 + 576 if live and name == "mp3" else 0  # the codec's, and the header's frame left blank
     assert len(parts) >= (3 if live else 1) and 0 <= len(decoded) - len(wave) <= 2 * delay
     assert np.corrcoef(decoded[delay : delay + len(wave)], wave)[0, 1] > 0.9  # out of step, it is near 0
@@ -374,16 +377,15 @@ def test_slow_preparation_leaves_the_event_loop_free(server, service, monkeypatc
     wait_until(lambda: server.is_idle())
 
 
-def fail_after(monkeypatch, service, windows):
-    engine, left = service.tts._pipeline, iter(range(windows))
-    render = engine._render
+def fail_after(monkeypatch, service, chunks):
+    audio = service.tts._pipeline.audio
 
-    def failing(job, request):
-        if next(left, None) is None:
-            raise SynthesisError("NaN in /secret/flow.plan")
-        return render(job, request)
+    def failing(*given, **named):
+        with closing(audio(*given, **named)) as made:
+            yield from islice(made, chunks)
+        raise SynthesisError("NaN in /secret/flow.plan")
 
-    monkeypatch.setattr(engine, "_render", failing)
+    monkeypatch.setattr(service.tts._pipeline, "audio", failing)
 
 
 @pytest.mark.parametrize("mode", [None, "audio", "sse"])
