@@ -165,9 +165,11 @@ def verify(bundle: Path, **target: Any) -> None:
 
 @main.command("demo-model")
 @click.argument("folder", type=PATH)
-@click.option("--family", type=click.Choice(["3", "2"]), default="3")
-@click.option("--size", type=click.Choice(["tiny", "full"]), default="tiny")
-@click.option("--seed", default=0)
+@click.option("--family", type=click.Choice(["3", "2"]), default="3", help="CosyVoice 3 or CosyVoice 2.")
+@click.option(
+    "--size", type=click.Choice(["tiny", "full"]), default="tiny", help="full has the released model's sizes."
+)
+@click.option("--seed", default=0, help="The seed of the random weights.")
 @click.option("--hot", is_flag=True, help="Give the talker and the DiT activations beyond fp16's range.")
 def demo_model(folder: Path, family: str, size: str, seed: int, hot: bool) -> None:
     """Write a stand-in checkpoint: the release's files and shapes, with seeded weights that make noise."""

@@ -19,7 +19,9 @@ service_options = options(
     click.option("--default-voice", metavar="NAME", help="For requests with none, or with one of OpenAI's names."),
     click.option("--model-name", help="The name that clients see. [cosyvoice3 or cosyvoice2]"),
     click.option("--max-queue", default=Settings.max_queue, help="Requests running or waiting; more are refused."),
-    click.option("--max-characters", default=Settings.max_characters, help="Of the text of one request or utterance."),
+    click.option(
+        "--max-characters", default=Settings.max_characters, help="The length of the text of one request or utterance."
+    ),
 )
 http_options = options(
     click.option("--host", default="127.0.0.1", help="0.0.0.0 opens it to the network."),
@@ -30,7 +32,9 @@ http_options = options(
     click.option("--cors-origin", multiple=True, metavar="ORIGIN", help="A site whose pages may call; repeatable."),
     click.option("--max-voices", default=Settings.max_voices, help="Voices in --voices at which uploads are refused."),
     click.option("--max-sockets", default=Settings.max_sockets, help="WebSockets open at once; more are refused."),
-    click.option("--max-body-mb", default=Settings.max_body_mb, help="Of one request, upload or socket message."),
+    click.option(
+        "--max-body-mb", default=Settings.max_body_mb, help="The size of one request, upload or socket message."
+    ),
     click.option("--idle-timeout", default=Settings.idle_timeout, help="Seconds after which an idle socket is closed."),
     click.option("--client-timeout", default=Settings.client_timeout, help="Seconds to wait for a stalled client."),
     click.option("--drain-timeout", default=Settings.drain_timeout, help="Seconds that requests get at shutdown."),
@@ -77,7 +81,11 @@ def triton(bundle: str, output: Path, decoupled: bool, gpus: str, **given: Any) 
 @main.command()
 @click.argument("bundle")
 @click.option("--address", default="auto", help="The Ray cluster's HOST:PORT; auto is the one running here.")
-@click.option("--replicas", type=click.IntRange(1), help="[one for each GPU; with --device cpu, for each node]")
+@click.option(
+    "--replicas",
+    type=click.IntRange(1),
+    help="How many copies to run. [one for each GPU; with --device cpu, for each node]",
+)
 @service_options
 @http_options
 @loading_options
