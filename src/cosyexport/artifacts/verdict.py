@@ -17,6 +17,8 @@ from cosyexport.validators.checks import Check
 from cosyexport.validators.reports.report import describe, worst_of
 
 PACKAGE = Path(__file__).parents[1]
+# Written only when set: the first release verifies again where it meets a field that it does not know.
+OPTIONAL_FIELDS = "audio", "edited", "fixed_limit", "reference_error"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +74,10 @@ class Verdict(Fingerprint, Candidate):
         return [*self.stepped_down, f"{form} failed with {worst.backend} ({describe(worst)})"]
 
     def to_json(self) -> dict[str, Any]:
-        data = {"graph": self.graph} | asdict(replace(self, audio=None))
-        del data["audio"]
-        if not self.edited:
-            del data["edited"]  # earlier releases verify again where they meet a field that they do not know
-        return data
+        def written(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in items if name not in OPTIONAL_FIELDS or value}
+
+        return {"graph": self.graph} | asdict(replace(self, audio=None), dict_factory=written)
 
 
 def read_verdict(bundle: Bundle, file: str | None) -> Verdict | None:
