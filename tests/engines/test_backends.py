@@ -63,9 +63,9 @@ def test_a_graph_that_does_not_parse_is_an_engine_error(contents, tmp_path):
 @pytest.mark.parametrize(
     ("package", "version", "card", "left_out"),
     [
-        ("tensorrt", "11.3.0.9", (8, 9), set()),
-        ("tensorrt", "11.3.0.9", (7, 5), {"bf16"}),
-        ("tensorrt", "10.13.3.9", (8, 0), {"fp16-upcast"}),
+        ("tensorrt", "11.3.0.9", (8, 9), {"fp32-split"}),
+        ("tensorrt", "11.3.0.9", (7, 5), {"bf16", "fp32-split"}),
+        ("tensorrt", "10.13.3.9", (8, 0), {"fp16-upcast", "fp32-split"}),
         ("tensorrt_rtx", "1.4.0.76", (7, 5), {"bf16", "fp16-upcast"}),
     ],
 )

@@ -135,7 +135,7 @@ def test_float32s_own_error_is_measured_for_every_graph_and_the_pipeline(hot):
         trials = graph_trials(
             hot.untraced(name, FP32), hot.cases, hot.reference.dims, partial(Embeddings, *tables, CPU)
         )
-        trial = next(trial for trial in trials if trial.name == "padded batch")
+        trial = max(trials, key=lambda trial: trial.sizes["rows"])
         error = errors.of_trial(REGISTRY[name].reference, trial, spec.outputs[0])
         assert error < 1e-3 and (error > 0 or name == "pitch"), name  # the reference's pitch is float64 already
     for output in ("logits", "mel", "mel_streaming"):
