@@ -43,7 +43,8 @@ def cached_trials(source: TrialSource) -> Iterator[Trial]:
         for row, part in enumerate(chosen):
             expected[row, : part.end - part.start] = part.sample["velocity"][0, part.start : part.end]
         length = sizes["blocks"] * chunk + sizes["frames"]
-        return Trial(name, sizes, length, _inputs(runner, chosen, sizes, chunk), {"velocity": expected})
+        inputs = _inputs(runner, chosen, sizes, chunk)
+        return Trial(name, sizes, length, inputs, {"velocity": expected}, _uncached(name, chosen[0].sample))
 
     for name, sizes in corner_sizes(runner.spec):
         yield trial(name, sizes)
@@ -55,6 +56,12 @@ def cached_trials(source: TrialSource) -> Iterator[Trial]:
         yield trial("unequal pasts", {"rows": rows, **odd}, first)
     for sizes in runner.spec.padded_shapes() if source.every_shape else ():
         yield trial(EVERY_SHAPE, sizes)
+
+
+def _uncached(name: str, sample: dict[str, Tensor]) -> Trial:
+    frames = sample["x"].shape[1]
+    inputs = {key: sample[key] for key in (*BY_FRAME, "spks", "visible", "step")}
+    return Trial(name, {"rows": 1, "frames": frames}, frames, inputs, {"velocity": sample["velocity"]})
 
 
 def _fill(runner: Runner, pair: Sequence[dict[str, Tensor]], chunk: int) -> list[list[Tensor]]:

@@ -30,6 +30,7 @@ class Trial:
     length: int
     inputs: Mapping[str, Tensor]
     expected: Mapping[str, Tensor]  # NaN where there is only padding
+    uncached: Trial | None = None  # where the reference cannot read the graph's cache: its first row's whole sequence
 
     def judged(self, spec: GraphSpec) -> list[TensorSpec]:
         """An output that has no expected value is checked through the later calls that read it."""

@@ -71,6 +71,7 @@ class ReferenceErrors:
 
     def of_trial(self, function: GraphFunction, trial: Trial, output: TensorSpec) -> float:
         """Both sides are run anew: a talker's trial holds the engine's own cache, whose faults must earn it nothing."""
+        trial = trial.uncached or trial
         reference = self._reference()
         inputs = [tensor.to(reference.device) for tensor in trial.inputs.values()]
         inputs = [tensor.float() if tensor.is_floating_point() else tensor for tensor in inputs]
