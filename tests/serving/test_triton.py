@@ -194,7 +194,8 @@ def test_a_cut_off_is_told_in_both_modes(triton, limits, cut_off):
 
 
 def test_a_stream_has_the_librarys_chunks_and_an_empty_final_response(triton, tts):
-    expected = list(tts.stream(TEXT, tts.voice((WAVE, 16000), SAID), seed=3, **exactly(60)))
+    """The model is batch-invariant, so its first chunk has the usual size, with no head start."""
+    expected = list(tts.stream(TEXT, tts.voice((WAVE, 16000), SAID), seed=3, first_chunk=25, **exactly(60)))
     actual = list(chunks(triton, RECIPE | {"seed": 3} | exactly(60)))
     assert len(actual) == len(expected) > 1
     assert_same_audio(np.concatenate(actual), np.concatenate(expected))
