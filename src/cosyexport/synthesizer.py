@@ -233,7 +233,7 @@ class Synthesizer:
 
     def cache_stats(self) -> CacheStats:
         """The flow's cache: its hits and misses so far, and its size."""
-        return self._pipeline.acoustic.cache.stats()
+        return self._pipeline.flow_worker.cache.stats()
 
     def warm_up(self) -> None:
         """On a GPU, record the usual shapes as CUDA graphs now, so that no request waits for that."""

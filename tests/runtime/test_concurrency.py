@@ -15,7 +15,7 @@ from voices import TEXT, error, exactly, flow_voice
 from cosyexport import BusyError, CosyExportError, Synthesizer, Voice
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask
-from cosyexport.runtime.acoustic.scheduler import Render
+from cosyexport.runtime.acoustic.render import Render
 from cosyexport.runtime.acoustic.windows import Window
 from cosyexport.runtime.playback import Playback
 
@@ -52,8 +52,8 @@ class Spy:
 def spy_on(tts, monkeypatch, graph, **options):
     owner, name = {
         "talker": (tts._pipeline.talker_worker.model, "runner"),
-        "flow": (tts._pipeline.acoustic.solver, "_plain"),
-        "vocoder": (tts._pipeline.acoustic.vocoder, "_decoder"),
+        "flow": (tts._pipeline.flow_worker.solver, "_plain"),
+        "vocoder": (tts._pipeline.vocoder_worker.vocoder, "_decoder"),
     }[graph]
     monkeypatch.setattr(owner, name, spy := Spy(getattr(owner, name), **options))
     return spy
@@ -75,7 +75,7 @@ def test_each_request_gives_what_it_gives_alone(tts, golden, monkeypatch):
     alone = [call() for call in calls]
     spies = [spy_on(tts, monkeypatch, graph) for graph in ("talker", "flow", "vocoder")]
     # Each worker starts when enough work waits for it, so that the batches do not depend on the machine's speed.
-    for worker in tts._pipeline.talker_worker, tts._pipeline.acoustic:
+    for worker in tts._pipeline.talker_worker, tts._pipeline.flow_worker:
         worker.call(lambda worker=worker: eventually(lambda: len(worker.jobs + worker._arrivals) >= len(calls)))
     for expected, future in zip(alone, together(calls), strict=True):
         assert error(future.result(), expected) < 1e-2
@@ -113,7 +113,7 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
 
 def test_first_chunks_go_first(tts, golden):
     order, held = [], threading.Event()
-    tts._pipeline.acoustic.call(held.wait)
+    tts._pipeline.flow_worker.call(held.wait)
     jobs = {}
     for name, tokens in ("offline", 20), ("later", 220), ("first", 90):
         playback = Playback(live=name != "offline")
@@ -122,7 +122,7 @@ def test_first_chunks_go_first(tts, golden):
         window = Window(0, 0, tokens, tokens, [5] * tokens, True, True)
         jobs[name] = Render(playback, FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 0)), window, False))
         jobs[name].result.add_done_callback(lambda _, name=name: order.append(name))
-    tts._pipeline.acoustic.submit(*jobs.values())
+    tts._pipeline.flow_worker.submit(*jobs.values())
     held.set()
     assert eventually(lambda: len(order) == 3) and order.index("first") < order.index("later")
 
@@ -177,7 +177,7 @@ def test_an_abandoned_stream_frees_its_place(tts, golden, how):
     del stream
     gc.collect()
     assert len(tts._admission) == 0
-    assert eventually(lambda: not tts._pipeline.talker_worker.jobs and not tts._pipeline.acoustic.jobs)
+    assert eventually(lambda: not tts._pipeline.talker_worker.jobs and not tts._pipeline.flow_worker.jobs)
     released.set()
     assert eventually(lambda: all(thread.name != "cosyexport-stream" for thread in threading.enumerate()))
 

@@ -35,7 +35,7 @@ def uncached(load):
 
 @pytest.fixture
 def cached(tts):
-    tts._pipeline.acoustic.cache.clear()
+    tts._pipeline.flow_worker.cache.clear()
     return tts
 
 
@@ -57,7 +57,7 @@ def eventually(condition):
 @settings(max_examples=6)
 @given(st.integers(0, 110), st.integers(1, 110), st.sampled_from([0, 10, 25]), st.none() | st.integers(1, 40))
 def test_a_miss_a_hit_and_no_cache_give_the_same_mel(tts, uncached, golden, prompt, count, left_context, first):
-    tts._pipeline.acoustic.cache.clear()
+    tts._pipeline.flow_worker.cache.clear()
     request = flow_voice(golden, prompt), Chunking(left_context, first), TOKENS[:count]
     expected = streamed_mel(uncached, *request)
     assert error(streamed_mel(tts, *request), expected) < SAME
@@ -79,7 +79,7 @@ def test_a_prompt_is_solved_once_for_every_chunk_and_request(cached, golden):
 
 
 def test_with_all_context_a_stream_never_solves_a_frame_twice(cached, golden, monkeypatch):
-    stage, solved = cached._pipeline.acoustic._flow, []
+    stage, solved = cached._pipeline.flow_worker._flow, []
 
     monkeypatch.setattr(stage, "_store", lambda span, store=stage._store: (solved.append(span.frames), store(span)))
     streamed_mel(cached, flow_voice(golden, 60), Chunking(0, 5, 25))
@@ -106,8 +106,8 @@ def test_an_eviction_in_mid_stream_gives_the_same_mel(load, uncached, golden):
 def test_a_past_too_long_for_one_call_is_solved_in_parts_or_without_the_cache(
     cached, uncached, golden, monkeypatch, room
 ):
-    monkeypatch.setattr(cached._pipeline.acoustic.solver, "longest_cached", 100)
-    monkeypatch.setattr(cached._pipeline.acoustic.cache, "capacity", room)
+    monkeypatch.setattr(cached._pipeline.flow_worker.solver, "longest_cached", 100)
+    monkeypatch.setattr(cached._pipeline.flow_worker.cache, "capacity", room)
     request = flow_voice(golden, 135), Chunking(0, 5, 25), TOKENS[:45]
     assert error(streamed_mel(cached, *request), streamed_mel(uncached, *request)) < SAME
     assert cached.cache_stats().blocks == (5 if room == 100 else 0)
@@ -151,7 +151,7 @@ def test_200_abandoned_streams_leave_no_block_held(cached, golden):
         del stream
     gc.collect()
     assert most_held > 0
-    assert eventually(lambda: not cached._pipeline.acoustic.jobs and cached.cache_stats().blocks == 0)
+    assert eventually(lambda: not cached._pipeline.flow_worker.jobs and cached.cache_stats().blocks == 0)
     assert cached.cache_stats().held == 0
 
 

@@ -14,7 +14,7 @@ from voices import TEXT, error, exactly, flow_voice
 from cosyexport.artifacts.contents import Contents
 from cosyexport.models.hift import noise_from_start
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask
-from cosyexport.runtime.acoustic.scheduler import Render
+from cosyexport.runtime.acoustic.render import Render
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Planner, Window
 from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.talker.speech_tokens import reader_of
@@ -116,7 +116,7 @@ def test_the_noise_starts_again_after_frame_15000(tts, golden):
     def mel(start):
         window = Window(start, start, start + 25, start + 25, list(range(28)), streaming=True, last=False)
         task = FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 25)), window, cached=False)
-        tts._pipeline.acoustic.submit(job := Render(Playback(), task))
+        tts._pipeline.flow_worker.submit(job := Render(Playback(), task))
         return job.result.result()
 
     assert np.array_equal(mel(7500 + 100), mel(100))
@@ -161,7 +161,7 @@ def test_an_offline_window_continues_the_mel_before_it(tts, golden, reference):
 
 
 def test_a_stream_keeps_the_same_state_however_long_it_is(tts, golden, monkeypatch):
-    vocoder, kept = tts._pipeline.acoustic.vocoder, []
+    vocoder, kept = tts._pipeline.vocoder_worker.vocoder, []
     advance = vocoder._advance
     monkeypatch.setattr(vocoder, "_advance", lambda s, *a: (kept.append(s.mel.shape[1]), advance(s, *a))[1])
     assert len(list(tts.stream(TEXT, flow_voice(golden), seed=0, first_chunk=25, **exactly(800)))) == len(kept) == 10

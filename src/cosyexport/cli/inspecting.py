@@ -66,7 +66,7 @@ def _engines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         about = f"{engine['library']} on {engine['device']}" if engine["graphs"] else "not pulled"
         yield "Engines", f"{engine['key']}: {about}; {'fits this' if engine['fits'] else 'for another'} machine"
         for name, graph in engine["graphs"].items():
-            yield "", f"{name!s:<15}{graph['rung']!s:<14}{'; '.join([graph['verdict'], *graph['stepped_down']])}"
+            yield "", f"{name!s:<24} {graph['rung']!s:<13} {'; '.join([graph['verdict'], *graph['stepped_down']])}"
     machine = facts["this_machine"]
     ready = any(engine["key"] == machine["key"] for engine in facts["engines"])
     yield "This machine", machine["backend"] + ("" if ready else "; built and verified at the first use")

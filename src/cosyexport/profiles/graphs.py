@@ -193,6 +193,7 @@ def _pitch(dims: ModelDims, limits: Limits) -> GraphSpec:
         network="hift.pitch",
         weights="hift",
         buckets=VOCODER_BUCKETS,
+        stage="vocoder",
         specialized=True,
     )
 
@@ -215,6 +216,7 @@ def _source(dims: ModelDims, limits: Limits) -> GraphSpec:
         network="hift.source",
         weights="hift",
         buckets=VOCODER_BUCKETS,
+        stage="vocoder",
     )
 
 
@@ -232,5 +234,6 @@ def _vocoder(dims: ModelDims, limits: Limits) -> GraphSpec:
         blamed_for=("waveform", "spectrum"),
         memory=Memory(compiling_gb=7.5),  # what TensorRT-RTX takes for the convolutions, whatever their size
         buckets=VOCODER_BUCKETS,
+        stage="vocoder",
         blocks=tuple(f"stages.{n}" for n in range(len(dims.vocoder.upsample_rates))),
     )

@@ -80,7 +80,7 @@ class GraphSpec:
     weights: str  # the checkpoint's file that holds that module: "llm", "flow" or "hift"
     # The runtime pads each axis to one of these sizes, so that it meets few shapes: each is compiled and recorded once.
     buckets: Mapping[str, tuple[int, ...]]
-    stage: Literal["talker", "acoustic"] = "acoustic"  # the two run side by side, each on its own stream
+    stage: Literal["talker", "flow", "vocoder"] = "flow"  # the three run side by side, each on its own stream
     blamed_for: tuple[str, ...] = ()  # outputs of the whole pipeline: if one is wrong, this graph steps down
     memory: Memory = Memory()
     blocks: tuple[str, ...] = ()  # modules of that network whose outputs keep their names in the graph

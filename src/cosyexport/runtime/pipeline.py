@@ -11,9 +11,11 @@ import numpy as np
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask, prompt_window
-from cosyexport.runtime.acoustic.scheduler import AcousticScheduler, PromptRender, Render
+from cosyexport.runtime.acoustic.flow_scheduler import FlowScheduler
+from cosyexport.runtime.acoustic.render import PromptRender, Render
 from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
+from cosyexport.runtime.acoustic.vocoder_scheduler import VocoderScheduler
 from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, Planner, Read, Window
 from cosyexport.runtime.cuda_graphs import joined
 from cosyexport.runtime.request import Request, Sampling
@@ -40,14 +42,17 @@ class Pipeline:
         batch_invariant: bool = False,
         cache_gb: float | None = None,
     ) -> None:
-        self.dims, self.runners = dims, runners
+        self.dims = dims
+        self.runners = runners
         self._max_frames = runners["flow"].spec.longest("frames")
-        self.acoustic = AcousticScheduler(dims, runners, batch_invariant, cache_gb)
-        self.acoustic.start()
+        self.vocoder_worker = VocoderScheduler(dims, runners, batch_invariant)
+        self.flow_worker = FlowScheduler(dims, runners, self.vocoder_worker, batch_invariant, cache_gb)
+        self.vocoder_worker.start()
+        self.flow_worker.start()
         self.talker_worker: TalkerScheduler | None = None
         self.talker: Talker
         if isinstance(talker, TalkerModel):
-            self.talker_worker = TalkerScheduler(talker, batch_invariant, lambda: len(self.acoustic.jobs))
+            self.talker_worker = TalkerScheduler(talker, batch_invariant, self._backlog)
             self.talker_worker.start()
             self.talker = LocalTalker(self.talker_worker)
         else:
@@ -55,18 +60,22 @@ class Pipeline:
 
     def warm_up(self) -> None:
         if self.runners["flow"].capturable:
-            rendered = self.acoustic.call(self.acoustic.warm_up)
+            warming = [worker.call(worker.warm_up) for worker in (self.flow_worker, self.vocoder_worker)]
             if self.talker_worker is not None:
                 self.talker_worker.warm_up()
-            rendered.result()
+            for done in warming:
+                done.result()
 
     def close(self) -> None:
         if self.talker_worker is not None:
             self.talker_worker.close()
-        self.acoustic.close()
+        self.flow_worker.close()
+        self.vocoder_worker.close()
 
     def planner(self, voice: Voice) -> Planner:
-        return Planner(self.dims.flow, self._max_frames, len(voice.tokens), head_start=self.acoustic.cache.capacity > 0)
+        return Planner(
+            self.dims.flow, self._max_frames, len(voice.tokens), head_start=self.flow_worker.cache.capacity > 0
+        )
 
     def token_readers(self, prompts: Iterable[Prompt], sampling: Sampling, request: Request) -> Generator[Read]:
         """One for each piece of the text."""
@@ -81,7 +90,7 @@ class Pipeline:
 
     def vocode(self, mel: np.ndarray, noise: np.ndarray | None, request: Request) -> np.ndarray:
         stream = VocoderStream(noise)
-        step = self.acoustic.vocoder.max_frames
+        step = self.vocoder_worker.vocoder.max_frames
         parts = (
             Render(request.playback, given=mel[:, at : at + step], vocoder=stream, last=at + step >= mel.shape[1])
             for at in range(0, mel.shape[1], step)
@@ -125,10 +134,10 @@ class Pipeline:
 
     def _solve_prompt(self, voice: Voice, request: Request) -> None:
         """Into the cache, while the talker makes the first tokens."""
-        cache = self.acoustic.cache
+        cache = self.flow_worker.cache
         task = self._task(FlowStream(voice), prompt_window(self.dims.flow, voice))
         if len(cache.match(task.keys)) < len(task.keys) <= cache.capacity:
-            self.acoustic.submit(request.track(PromptRender(request.playback, task)))
+            self.flow_worker.submit(request.track(PromptRender(request.playback, task)))
 
     @contextmanager
     def _flow_stream(self, voice: Voice) -> Iterator[FlowStream]:
@@ -137,14 +146,17 @@ class Pipeline:
             yield stream
         finally:
             stream.holder.closed = True
-            self.acoustic.cache.release(stream.holder)
+            self.flow_worker.cache.release(stream.holder)
 
     def _task(self, flow: FlowStream, window: Window, cached: bool = True) -> FlowTask:
-        return FlowTask(self.dims.flow, flow, window, cached and self.acoustic.cache.capacity > 0)
+        return FlowTask(self.dims.flow, flow, window, cached and self.flow_worker.cache.capacity > 0)
+
+    def _backlog(self) -> int:
+        return len(self.flow_worker.jobs) + len(self.vocoder_worker.jobs)
 
     def _seconds(self, audio: np.ndarray) -> float:
         return len(audio) / self.dims.mel.sample_rate
 
     def _render(self, job: Render, request: Request) -> np.ndarray:
-        self.acoustic.submit(request.track(job))
+        (self.flow_worker if job.task else self.vocoder_worker).submit(request.track(job))
         return job.result.result()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -260,7 +261,7 @@ class Engines:
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
         self._graphs = {graph.name: graph for graph in graphs}
-        self._scratch = {"talker": Scratch(), "acoustic": Scratch()}  # a stage's graphs take turns on one stream
+        self._scratch: dict[str, Scratch] = defaultdict(Scratch)  # a stage's graphs share one stream
 
     def open(self, name: str) -> Runner:
         graph = self._graphs[name]

@@ -1,0 +1,76 @@
+"""The vocoder's thread. It has a stream of its own, so that the GPU has work while the flow's thread prepares more."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.engines.runner import Runner
+from cosyexport.runtime.acoustic.batching import BATCH_FRAMES, WARM_FRAMES, worth_padding
+from cosyexport.runtime.acoustic.render import Render, isolated, not_finite
+from cosyexport.runtime.acoustic.vocoder import Vocoder
+from cosyexport.runtime.cuda_graphs import CudaGraphs, joined, release_cached_memory
+from cosyexport.runtime.worker import Worker
+
+
+class VocoderScheduler(Worker[Render]):
+    def __init__(self, dims: ModelDims, runners: Mapping[str, Runner], batch_invariant: bool) -> None:
+        self._decoder = runners["vocoder"]
+        super().__init__("vocoder", self._decoder.device)
+        self._batch_invariant = batch_invariant
+        stages = runners["pitch"], runners["source"], self._decoder
+        self.vocoder = Vocoder(dims, *stages, CudaGraphs(all(runner.capturable for runner in stages)))
+        self.busy_s = 0.0  # all the time that it has worked
+
+    def warm_up(self) -> None:
+        self.vocoder.warm_up(WARM_FRAMES, BATCH_FRAMES * 3 // 2)  # a batch within the limit may be padded beyond it
+        release_cached_memory()
+
+    def advance(self) -> None:
+        start = time.monotonic()
+        for job in self.jobs:
+            if job.mel is not None or job.given is not None:
+                isolated(self._take_mel, [job], lambda job: job)
+        if frames := self._next_windows():
+            isolated(self._vocode, self._batch(frames), lambda job: job)
+            self._next_windows()
+        self.busy_s += time.monotonic() - start
+
+    def _take_mel(self, jobs: Sequence[Render]) -> None:
+        for job in jobs:
+            mel = torch.as_tensor(job.given).to(self.device, torch.float32) if job.mel is None else job.mel
+            job.mel = job.given = None
+            if mel.is_cuda:  # or the flow's stream could reuse its memory while this one still reads it
+                mel.record_stream(torch.cuda.current_stream(self.device))
+            assert job.vocoder is not None
+            job.vocoder.push(mel, job.last)
+
+    def _next_windows(self) -> dict[Render, int]:
+        """The length of each job's next window, the most urgent first. A job that has none is handed back."""
+        waiting = sorted((job for job in self.jobs if not job.result.done()), key=lambda job: job.playback.due)
+        frames = {job: self.vocoder.frames(job.vocoder) for job in waiting if job.vocoder}
+        for job in frames:
+            if not frames[job]:
+                job.succeed(joined(job.audio))
+        self.jobs = [job for job in frames if frames[job]]
+        return {job: frames[job] for job in self.jobs}
+
+    def _batch(self, frames: Mapping[Render, int]) -> list[Render]:
+        """The first job, and those after it that go well with it."""
+        first, *others = frames
+        batch = [first]
+        for job in [] if self._batch_invariant else others:
+            lengths = [frames[member] for member in (*batch, job)]
+            if self.vocoder.fit(len(lengths), max(lengths)) and worth_padding(lengths):
+                batch.append(job)
+        return batch
+
+    def _vocode(self, batch: Sequence[Render]) -> None:
+        for job, audio in zip(batch, self.vocoder([job.vocoder for job in batch if job.vocoder]), strict=True):
+            if audio is not None:
+                job.audio.append(audio)
+            else:
+                job.fail(not_finite(self._decoder))
