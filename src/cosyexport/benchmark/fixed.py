@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from cosyexport.artifacts.assembly import reference_pipeline
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.loading import Runtime, find_bundle, load_runtime
+from cosyexport.artifacts.loading import Runtime
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.benchmark import probes
-from cosyexport.benchmark.clients import Load, measure_load
+from cosyexport.benchmark.clients import measure_load
+from cosyexport.benchmark.in_process import chunk_seconds, runtime_of
 from cosyexport.benchmark.probes import ESTIMATOR_FRAMES, median_ms
 from cosyexport.benchmark.roofline import Ceilings
-from cosyexport.engines.backends import Backend, available_backends
-from cosyexport.errors import CosyExportError
+from cosyexport.benchmark.traffic import Recording
 from cosyexport.progress import bar, step
 from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
+from cosyexport.speaking.utterance import Setup
 from cosyexport.synthesizer import Synthesizer
 
 VOICE_SECONDS = 4
@@ -31,43 +33,41 @@ TEXT_TOKENS = 40
 SPEECH_TOKENS = 250
 TEXT = "By morning the river had fallen, and the ferry ran again. " * 8
 VOCODER_FRAMES = 500
-CONCURRENCIES = 1, 4, 8, 16
 
 
-@dataclass(frozen=True)
-class Bench:
-    bundle: str
-    backend: str = "auto"
-    device: str | None = None
-    concurrency: Sequence[int] = CONCURRENCIES
-    rounds: int = 5
-    baseline: bool = True
-    batch_invariant: bool = False
+def fixed_recording() -> Recording:
+    wave, rate = read_audio(RECORDING)
+    return Recording(np.resize(wave.numpy(), VOICE_SECONDS * rate), rate, TRANSCRIPT)
+
+
+def fixed_loads(
+    request: Callable[[bool, int], Iterator[float]], concurrency: Sequence[int], rounds: int
+) -> list[dict[str, Any]]:
+    """Streaming and then offline, at each concurrency. `request` is told whether to stream, and its number."""
+    wanted = [(mode, count) for mode in ("streaming", "offline") for count in concurrency]
+    return [
+        asdict(measure_load(partial(request, mode == "streaming"), mode, count, rounds))
+        for mode, count in bar(wanted, "Loads")
+    ]
 
 
 class _Workload:
     """A prepared voice, a fixed text, and an exact number of sampled tokens."""
 
     def __init__(self, tts: Synthesizer, runtime: Runtime) -> None:
-        frontend = runtime.frontend
         self._runtime = runtime
         self.tts = tts
-        wave, self._rate = read_audio(RECORDING)
-        self._recording = np.resize(wave.numpy(), VOICE_SECONDS * self._rate)
+        self._recording = fixed_recording()
         self.voice = self.new_voice(0)
-        self.text = frontend.tokenizer.encode(TEXT)[:TEXT_TOKENS]
+        self.text = runtime.frontend.tokenizer.encode(TEXT)[:TEXT_TOKENS]
         self.count: dict[str, Any] = {"min_tokens": SPEECH_TOKENS, "max_tokens": SPEECH_TOKENS}
 
     def new_voice(self, number: int) -> Voice:
         """Each number is another recording, so that no cache answers."""
-        return self.tts.voice((np.roll(self._recording, number), self._rate), TRANSCRIPT)
+        return self.tts.voice((np.roll(self._recording.samples, number), self._recording.rate), TRANSCRIPT)
 
-    def offline(self, seed: int) -> Iterator[float]:
-        yield len(self.tts.speak(self.text, self.voice, seed=seed, **self.count)) / self.tts.sample_rate
-
-    def streaming(self, seed: int) -> Iterator[float]:
-        for chunk in self.tts.stream(self.text, self.voice, seed=seed, **self.count):
-            yield len(chunk) / self.tts.sample_rate
+    def request(self, streaming: bool, seed: int) -> Iterator[float]:
+        return chunk_seconds(self.tts, self.text, self.voice, streaming, seed=seed, **self.count)
 
     def stages(self, repeats: int, slow: bool = False) -> dict[str, float]:
         """Milliseconds, as a caller sees them: with sampling, and the copy to the host.
@@ -82,22 +82,16 @@ class _Workload:
             "flow": median_ms(lambda: tts.mel(tokens, voice), repeats),
             f"vocoder_{VOCODER_FRAMES}": median_ms(lambda: tts.vocode(mel), 4 * repeats),
             "talker_token": median_ms(lambda: talk(**self.count), repeats, not slow) / SPEECH_TOKENS,
-            "utterance": median_ms(lambda: next(self.offline(0)), repeats, not slow),
+            "utterance": median_ms(lambda: tts.speak(self.text, voice, seed=0, **self.count), repeats, not slow),
         }
 
 
-def check_rounds(rounds: int, concurrency: Sequence[int]) -> None:
-    if rounds < 1 or not concurrency or min(concurrency) < 1:
-        raise CosyExportError("--rounds and each --concurrency must be 1 or more.")
-
-
-def run_bench(bench: Bench) -> dict[str, Any]:
-    check_rounds(bench.rounds, bench.concurrency)
-    backend = available_backends(bench.backend, bench.device)[0]
-    contents = find_bundle(bench.bundle, keys=[backend.key])
-    results = _time_bundle(bench, contents, backend)
+def run_bench(setup: Setup, concurrency: Sequence[int], rounds: int, with_baseline: bool) -> dict[str, Any]:
+    backend = setup.chosen
+    contents = setup.contents  # found, or pulled, before the loading is timed
+    results = _time_bundle(setup, concurrency, rounds)
     probes.release_memory(backend.device)
-    baseline = _time_reference(contents, backend, bench.rounds) if bench.baseline else {}
+    baseline = _time_reference(contents, backend.device, rounds) if with_baseline else {}
     ceilings = Ceilings.measure(backend.device)
     floors = _floors(ceilings, contents, results["workload"]["voice_tokens"])
     results["stages"] = {
@@ -108,46 +102,43 @@ def run_bench(bench: Bench) -> dict[str, Any]:
     return {"headline": _headline(results), "machine": machine, **results}
 
 
-def _time_bundle(bench: Bench, contents: Contents, backend: Backend) -> dict[str, Any]:
+def _time_bundle(setup: Setup, concurrency: Sequence[int], rounds: int) -> dict[str, Any]:
     start = time.perf_counter()
-    runtime = load_runtime(contents.bundle.root, bench.backend, bench.device, batch_invariant=bench.batch_invariant)
-    with Synthesizer(runtime, max(bench.concurrency)) as tts:
+    runtime = runtime_of(setup)
+    with Synthesizer(runtime, max(concurrency)) as tts:
         loaded = time.perf_counter()
         tts.warm_up()
         seconds = {"load": loaded - start, "warm_up": time.perf_counter() - loaded}
         workload = _Workload(tts, runtime)
-        wanted = [(mode, count) for mode in ("streaming", "offline") for count in bench.concurrency]
-        loads = [
-            measure_load(getattr(workload, mode), mode, count, bench.rounds) for mode, count in bar(wanted, "Loads")
-        ]
-        memory = {"gpu": probes.gpu_memory_gb(backend.device), "host": probes.host_memory_gb()}
+        loads = fixed_loads(workload.request, concurrency, rounds)
+        memory = {"gpu": probes.gpu_memory_gb(setup.chosen.device), "host": probes.host_memory_gb()}
         with step("Timing each stage"):
-            stages = workload.stages(bench.rounds)
+            stages = workload.stages(rounds)
         numbers = iter(range(1, 2**31))
         return {
-            "bundle": probes.describe_bundle(contents, runtime),
+            "bundle": probes.describe_bundle(setup.contents, runtime),
             "workload": {
                 "voice_tokens": len(workload.voice.tokens),
                 "text_tokens": len(workload.text),
                 "speech_tokens": SPEECH_TOKENS,
-                "rounds": bench.rounds,
-                "batch_invariant": bench.batch_invariant,
+                "rounds": rounds,
+                **setup.options,
             },
             "start_s": seconds,
             "stages": stages,
-            "loads": [asdict(load) for load in loads],
+            "loads": loads,
             "memory_gb": memory,
             "new_voice": {
-                "ms": median_ms(lambda: workload.new_voice(next(numbers)), bench.rounds),
-                "representative": probes.has_released_size_encoders(contents),
+                "ms": median_ms(lambda: workload.new_voice(next(numbers)), rounds),
+                "representative": probes.has_released_size_encoders(setup.contents),
             },
         }
 
 
-def _time_reference(contents: Contents, backend: Backend, rounds: int) -> dict[str, float]:
+def _time_reference(contents: Contents, device: torch.device, rounds: int) -> dict[str, float]:
     frontend = Frontend(contents.bundle.path("frontend"), contents.dims)
-    pipeline = reference_pipeline(contents.reference(backend.device), contents.specs)
-    runtime = Runtime(pipeline, frontend, "pytorch", str(backend.device), {})
+    pipeline = reference_pipeline(contents.reference(device), contents.specs)
+    runtime = Runtime(pipeline, frontend, "pytorch", str(device), {})
     with step("Timing the PyTorch reference"), Synthesizer(runtime) as reference:
         return _Workload(reference, runtime).stages(max(1, rounds // 4), slow=True)
 
@@ -170,8 +161,8 @@ def _headline(results: dict[str, Any]) -> dict[str, float | None]:
         return results["stages"].get(name, {}).get("ms")
 
     def load(mode: str, concurrency: int, field: str) -> float | None:
-        loads = (Load(**load) for load in results["loads"])
-        return next((getattr(one, field) for one in loads if (one.mode, one.concurrency) == (mode, concurrency)), None)
+        matching = (one for one in results["loads"] if (one["mode"], one["concurrency"]) == (mode, concurrency))
+        return next((one[field] for one in matching), None)
 
     return {
         "estimator_500_ms": stage("estimator_500"),

@@ -6,7 +6,7 @@ import gc
 import platform
 import resource
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -26,12 +26,8 @@ RELEASED_FRONTEND_BYTES = 10**8  # a release's prompt encoders weigh far more, a
 def median_ms(work: Callable[[], object], repeats: int, warm_up: bool = True) -> float:
     if warm_up:
         work()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds)
+    # timeit would switch the garbage collector off, whose pauses a caller does see.
+    return 1e3 * statistics.median(timeit.repeat(work, setup=gc.enable, repeat=repeats, number=1))
 
 
 def estimator_steps_ms(runtime: Runtime, repeats: int) -> dict[str, float]:

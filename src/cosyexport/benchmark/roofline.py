@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -51,11 +51,9 @@ class Ceilings:
 
 
 def _fastest(work: Callable[[], object], device: torch.device) -> float:
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
+    def finish() -> None:
         work()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+
+    return min(timeit.repeat(finish, repeat=6, number=1))

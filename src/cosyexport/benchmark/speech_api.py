@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import httpx
-import numpy as np
 import soundfile
 
+from cosyexport.benchmark.traffic import Recording
 from cosyexport.errors import BusyError, CosyExportError
 from cosyexport.http_client import direct_client
 
@@ -56,10 +56,10 @@ class SpeechApi:
                 yield len(block) / (2 * rate)
                 block = next(blocks, b"")
 
-    def upload_voice(self, name: str, samples: np.ndarray, rate: int, transcript: str) -> bool:
+    def upload_voice(self, name: str, recording: Recording) -> bool:
         """Whether the server has taken the voice. The form is vllm-omni's."""
-        form = {"name": name, "ref_text": transcript, "consent": "synthetic speech, for a benchmark"}
-        files = {"audio_sample": ("voice.wav", _wav_bytes(samples, rate), "audio/wav")}
+        form = {"name": name, "ref_text": recording.transcript, "consent": "synthetic speech, for a benchmark"}
+        files = {"audio_sample": ("voice.wav", _wav_bytes(recording), "audio/wav")}
         with self._ask("POST", "/audio/voices", may_refuse=True, data=form, files=files) as response:
             return response.is_success
 
@@ -82,16 +82,16 @@ class SpeechApi:
             raise CosyExportError(f"{url} gave no complete answer ({error!r}). Check --url and the server.") from error
 
 
-def _wav_bytes(samples: np.ndarray, rate: int) -> bytes:
+def _wav_bytes(recording: Recording) -> bytes:
     file = io.BytesIO()
-    soundfile.write(file, samples, rate, "PCM_16", format="WAV")
+    soundfile.write(file, recording.samples, recording.rate, "PCM_16", format="WAV")
     return file.getvalue()
 
 
-def recording_fields(samples: np.ndarray, rate: int, transcript: str) -> dict[str, str]:
+def recording_fields(recording: Recording) -> dict[str, str]:
     """The fields with which a request brings its own voice."""
-    encoded = base64.b64encode(_wav_bytes(samples, rate)).decode("ascii")
-    return {"ref_audio": f"data:audio/wav;base64,{encoded}", "ref_text": transcript}
+    encoded = base64.b64encode(_wav_bytes(recording)).decode("ascii")
+    return {"ref_audio": f"data:audio/wav;base64,{encoded}", "ref_text": recording.transcript}
 
 
 def length_fields(tokens: int) -> dict[str, int]:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from cosyexport.artifacts.loading import find_bundle
 from cosyexport.artifacts.utterances import RECORDING
 from cosyexport.benchmark.clients import measure_sustained_load
-from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import TextTokenizer
+from cosyexport.progress import step
 from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.frontend import TOKENIZER
 
@@ -24,7 +24,7 @@ SPEECH_TOKENS = 50, 200
 SPEECH_TOKENS_PER_SECOND = 25
 SPEECH_TOKENS_PER_TEXT_TOKEN = 7
 KNOWN_VOICES = 8
-LOAD_SECONDS = 8.0
+SEED = 0
 
 WORDS = (
     "a about after all and as at back before boat bridge but by came cold could day down early evening every far "
@@ -87,11 +87,8 @@ class TrafficRequest:
     voice: Recording | int  # a new recording, or the index of a known voice
 
 
-class Target(Protocol):
-    """What is put under load. It has prepared the traffic's known voices."""
-
-    def send(self, request: TrafficRequest, load: LoadSpec) -> Iterator[float]:
-        """A generator of the seconds of audio in each chunk. Nothing reaches the target before it is started."""
+# Gives a generator of the seconds of audio in each chunk. Nothing is sent before that generator is started.
+Sender = Callable[[TrafficRequest, LoadSpec], Iterator[float]]
 
 
 class Traffic:
@@ -100,9 +97,8 @@ class Traffic:
     Texts are measured with the bundle's tokenizer, or without a bundle as one token a word.
     """
 
-    def __init__(self, bundle: str | None = None, seed: int = 0) -> None:
-        self._seed = seed
-        random = np.random.default_rng(seed)
+    def __init__(self, bundle: str | None = None) -> None:
+        random = np.random.default_rng(SEED)
         self._tokenizer = None if bundle is None else bundle_tokenizer(bundle)
         self._words = random.choice(WORDS.split(), TEXT_SOURCE_WORDS).tolist()
         self._ids = self._tokenizer.encode(" ".join(self._words)) if self._tokenizer else []
@@ -116,27 +112,24 @@ class Traffic:
         self.known = [self._recording(seconds, random) for seconds in np.interp(shares, (0, 1), VOICE_SECONDS)]
 
     def request(self, load: str, number: int) -> TrafficRequest:
-        random = np.random.default_rng([self._seed, zlib.crc32(load.encode()), number])
+        random = np.random.default_rng([SEED, zlib.crc32(load.encode()), number])
         tokens = int(random.integers(*SPEECH_TOKENS, endpoint=True))
         text = self._text(tokens, random)
         if LOADS[load].recorded:
             return TrafficRequest(text, tokens, number, self._recording(random.uniform(*VOICE_SECONDS), random))
         return TrafficRequest(text, tokens, number, int(random.integers(KNOWN_VOICES)))
 
-    def measure(self, target: Target, load: str, seconds: float = LOAD_SECONDS) -> dict[str, Any]:
+    def measure(self, send: Sender, load: str, seconds: float) -> dict[str, Any]:
         """Run one of `LOADS`."""
         spec = LOADS[load]
-        measured = measure_sustained_load(
-            lambda number: target.send(self.request(load, number), spec),
-            "streaming" if spec.streaming else "offline",
-            spec.clients,
-            seconds,
-        )
+        mode = "streaming" if spec.streaming else "offline"
+        with step(f"Load {load}"):
+            measured = measure_sustained_load(lambda n: send(self.request(load, n), spec), mode, spec.clients, seconds)
         return {"name": load, **asdict(measured)}
 
     def describe(self, seconds: float) -> dict[str, Any]:
         return {
-            "seed": self._seed,
+            "seed": SEED,
             "seconds": seconds,
             "voice_seconds": VOICE_SECONDS,
             "speech_tokens": SPEECH_TOKENS,
@@ -160,11 +153,6 @@ def bundle_tokenizer(bundle: str) -> TextTokenizer:
     contents = find_bundle(bundle)
     contents.require_runtime()
     return TextTokenizer.load(contents.bundle.path("frontend") / TOKENIZER)
-
-
-def check_seconds(seconds: float) -> None:
-    if not 0 < seconds < math.inf:
-        raise CosyExportError(f"--seconds is {seconds}. Give a number above 0.")
 
 
 def headline(loads: Sequence[Mapping[str, Any]], steps_ms: Mapping[str, float]) -> dict[str, float | None]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterator
-from dataclasses import fields
+from contextlib import closing
 from typing import Any
 
 import click
@@ -72,24 +73,37 @@ def bench(as_json: bool, traffic: bool, **given: Any) -> None:
     check_combination(NEEDS, EXCLUDES)
     if given["url"] is None and given["bundle"] is None:
         raise CosyExportError("There is nothing to time. Give BUNDLE, or a server with --url.")
-    from cosyexport.benchmark import fixed, in_process, served
-
-    def filled(options: Any) -> Any:
-        return options(**{field.name: given[field.name] for field in fields(options)})
-
-    if given["url"] is not None:
-        given["api_key"] = os.environ.get(API_KEY_VARIABLE) or None
-        check_api_key(given["api_key"])
-        if traffic:
-            results = served.run_url_traffic(filled(served.UrlTrafficBench))
-        else:
-            results = served.run_url_bench(filled(served.UrlBench))
-    elif traffic:
-        results = in_process.run_traffic(filled(in_process.TrafficBench))
-    else:
-        results = fixed.run_bench(filled(fixed.Bench))
+    if given["rounds"] < 1 or min(given["concurrency"]) < 1:
+        raise CosyExportError("--rounds and each --concurrency must be 1 or more.")
+    if not 0 < given["seconds"] < math.inf:
+        raise CosyExportError(f"--seconds is {given['seconds']}. Give a number above 0.")
+    results = _time_bundle(traffic, given) if given["url"] is None else _time_server(traffic, given)
     lines = _traffic_lines if traffic else _url_lines if given["url"] else _lines
     click.echo(json.dumps(results, indent=1) if as_json else "\n".join(lines(results)))
+
+
+def _time_bundle(traffic: bool, given: dict[str, Any]) -> dict[str, Any]:
+    from cosyexport.benchmark.fixed import run_bench
+    from cosyexport.benchmark.in_process import run_traffic
+    from cosyexport.speaking.utterance import Setup
+
+    options = {"batch_invariant": given["batch_invariant"]}
+    setup = Setup(given["bundle"], given["backend"], given["device"], options=options)
+    if traffic:
+        return run_traffic(setup, given["loads"], given["seconds"])
+    return run_bench(setup, given["concurrency"], given["rounds"], given["baseline"])
+
+
+def _time_server(traffic: bool, given: dict[str, Any]) -> dict[str, Any]:
+    from cosyexport.benchmark.served import run_url_bench, run_url_traffic
+    from cosyexport.benchmark.speech_api import SpeechApi
+
+    check_api_key(api_key := os.environ.get(API_KEY_VARIABLE) or None)
+    with closing(SpeechApi(given["url"], api_key)) as server:
+        if traffic:
+            return run_url_traffic(server, given["model"], given["bundle"], given["loads"], given["seconds"])
+        workload = {name: given[name] for name in ("model", "bundle", "voice", "tokens", "concurrency", "rounds")}
+        return run_url_bench(server, **workload)
 
 
 def _traffic_lines(results: dict[str, Any]) -> Iterator[str]:
