@@ -1,8 +1,8 @@
 """Stand-ins make noise, so the scoring is tested on a public voice's speech, heard by the smallest Whisper."""
 
-import importlib.util
 import json
 import shutil
+import sys
 import wave
 from pathlib import Path
 
@@ -163,6 +163,5 @@ def test_bad_options_are_refused_before_any_work(command, arguments, message):
 
 
 def test_the_extra_is_named(fp32_bundle, monkeypatch):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "jiwer" else find(name, *rest))
+    monkeypatch.setitem(sys.modules, "jiwer", None)
     assert "pip install '.[eval]" in refused("eval", fp32_bundle, "meta.lst")

@@ -10,8 +10,10 @@ import click
 
 from cosyexport.cli import speaking
 from cosyexport.cli.group import PATH, main
+from cosyexport.serving.settings import require_modules
 
 DEFAULT_ASR = "openai/whisper-large-v3"  # seed-tts-eval's own for English, and the best Whisper for Chinese
+EXTRA = "transformers", "jiwer", "opencc", "wetext", "py3langid"
 LANGUAGES = "zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru"
 NEEDS = dict.fromkeys(("max_error_rise", "max_similarity_drop"), "baseline")
 
@@ -38,6 +40,7 @@ def eval_command(bundle: str, list_file: Path, output: Path, asr: str, **given: 
     Exits with 1 if a score is beyond a limit, and otherwise with 2 if a row could not be scored.
     """
     speaking.check_combination(speaking.NEEDS | NEEDS, {"ground_truth": (*speaking.TALKING, "speed")})
+    require_modules("`eval`", *EXTRA, extra="eval")
     from cosyexport.evaluation.evaluate import RESULT, Evaluation, evaluate
     from cosyexport.evaluation.quality import Thresholds, table
     from cosyexport.speaking.lists import require_no_failures

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import io
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cosyexport.engines.backends import CPU, chosen_gpu
-from cosyexport.errors import CosyExportError, install_advice
+from cosyexport.errors import CosyExportError
 from cosyexport.evaluation.error_rate import count_errors, count_plain_errors, languages_of
 from cosyexport.evaluation.folder import RESULT, EvalFolder
 from cosyexport.evaluation.quality import Baseline, Judges, Result, Score, Thresholds, summarize
@@ -31,8 +30,6 @@ from cosyexport.speaking.lists import ListOutcome, audio_file, read_rows, speak_
 from cosyexport.speaking.resuming import digest, voice_identity
 from cosyexport.speaking.utterance import Delivery, Setup, check_apart
 
-EXTRA = "transformers", "jiwer", "opencc", "wetext", "py3langid"
-
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -40,17 +37,16 @@ class Evaluation:
     folder: Path
     asr: str
     delivery: Delivery
-    voice: str | None = None  # these two serve the rows that name no voice
-    voice_text: str | None = None
-    language: str | None = None  # of every row; by default each row's own
-    ground_truth: bool = False  # score the list's real recordings, and speak nothing
-    baseline: Path | None = None
-    thresholds: Thresholds = field(default_factory=Thresholds)
+    voice: str | None  # these two serve the rows that name no voice
+    voice_text: str | None
+    language: str | None  # of every row; None takes each row's own
+    ground_truth: bool  # score the list's real recordings, and speak nothing
+    baseline: Path | None
+    thresholds: Thresholds
 
 
 def evaluate(setup: Setup, job: Evaluation) -> Result:
     """Write the result into the job's folder, and return it."""
-    _require_extra()
     check_apart({"-o": job.folder / RESULT}, {"--baseline": job.baseline})
     baseline = Baseline.read(job.baseline) if job.baseline else None
     rows = read_rows(setup, job.list_file, job.voice, job.voice_text)
@@ -67,11 +63,6 @@ def evaluate(setup: Setup, job: Evaluation) -> Result:
     result = Result(scorer.judges, run, summary, changes, breaches, scores, outcome.failed)
     write_atomically(folder.result, result.to_json())
     return result
-
-
-def _require_extra() -> None:
-    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
-        raise CosyExportError(f"`eval` needs {', '.join(missing)}. {install_advice('eval')}")
 
 
 def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class EvalFolder:
         self._root = root
         self._run = run
         self._transcripts = root / "transcripts"
-        earlier = _read(root / RUN)
+        earlier = read_object(root / RUN)
         if not earlier and root.is_dir() and any(root.iterdir()):
             raise CosyExportError(f"{root} is not empty and holds no evaluation. Give another folder to -o.")
         if changed := [name for name, value in run.items() if earlier and earlier.get(name) != value]:
@@ -46,14 +46,15 @@ class EvalFolder:
 
     def transcript(self, row: Row, key: str, listen: Callable[[], str]) -> str:
         """The stored one if it has this key: the hash of the audio, the recogniser and the language."""
-        stored = _read(path := self._transcripts / f"{row.name}.json")
+        stored = read_object(path := self._transcripts / f"{row.name}.json")
         if stored.get("key") != key or not isinstance(stored.get("heard"), str):
             stored = {"key": key, "heard": listen()}
             write_atomically(path, json.dumps(stored, ensure_ascii=False))
         return str(stored["heard"])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON file's fields; none if it is missing or damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -17,6 +16,7 @@ from torch import Tensor
 from cosyexport.checkpoint.hub.ids import is_hub_id
 from cosyexport.checkpoint.hub.snapshot import find_snapshot
 from cosyexport.errors import CosyExportError
+from cosyexport.evaluation.folder import read_object
 from cosyexport.files import sha256_of
 from cosyexport.models.features import ENCODER_RATE
 from cosyexport.progress import step
@@ -33,10 +33,10 @@ class Whisper:
         self._device = device
         self._folder = _fetch(name)
         weights = sorted(file for pattern in WEIGHTS for file in self._folder.glob(pattern))
-        if not weights or self._config("config.json").get("model_type") != "whisper":
+        if not weights or read_object(self._folder / "config.json").get("model_type") != "whisper":
             raise CosyExportError(f"{name} is not a Whisper model in safetensors. Give one, as openai/whisper-small.")
         self.sha256 = hashlib.sha256("".join(map(sha256_of, weights)).encode()).hexdigest()
-        self._multilingual = self._config("generation_config.json").get("is_multilingual", True)
+        self._multilingual = read_object(self._folder / "generation_config.json").get("is_multilingual", True)
 
     def check_languages(self, languages: Collection[str]) -> None:
         if not self._multilingual and (others := sorted(set(languages) - {"en"})):
@@ -65,12 +65,6 @@ class Whisper:
                 return WhisperProcessor.from_pretrained(self._folder), model.to(self._device).eval()
             except Exception as error:  # transformers, tokenizers and safetensors share no narrower base
                 raise CosyExportError(f"Cannot load {self.name}: {error} Fetch it again, or change --asr.") from error
-
-    def _config(self, file: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self._folder / file).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
 
 
 def _fetch(name: str) -> Path:
