@@ -1,4 +1,4 @@
-"""A real tritonserver, called as the clients of NVIDIA's recipe call it. docs/triton.md says how to install it."""
+"""A real tritonserver, called as the clients of NVIDIA's recipe call it. .ci/run installs it."""
 
 import os
 import queue
