@@ -87,8 +87,8 @@ def rotate_every_head(block, x, cos, sin):
     return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
 
 
-def without_chunks(visible, rung, mask=flow.prefix_mask):
-    return mask(visible.amax(dim=1, keepdim=True).expand_as(visible), rung)
+def without_chunks(visible, rung, cached, mask=flow.prefix_mask):
+    return mask(visible.amax(dim=1, keepdim=True).expand_as(visible), rung, cached)
 
 
 @pytest.mark.parametrize(
