@@ -32,10 +32,9 @@ def publish_tuned(tmp_path):
     publish_bundle(verify(export(tmp_path / "tuned", FILES | {WEIGHTS: b"tuned"})), REPO)
 
 
-@pytest.mark.parametrize("engine_keys", [["b", "absent"], lambda key: key == "b"])
-def test_only_what_this_machine_needs_is_fetched(hub, repo, verified, out, engine_keys):
+def test_only_what_this_machine_needs_is_fetched(hub, repo, verified, out):
     out.mkdir(parents=True)
-    bundle = pull_bundle(REPO, out, engine_keys=engine_keys)
+    bundle = pull_bundle(REPO, out, engine_keys=["b", "absent"])
     bundle.check()
     skipped = {WEIGHTS, "talker-hf/config.json", *verified.listed("engines/a")}
     assert sorted(hub.downloads()) == sorted({"manifest.json", *verified.listed()} - skipped)

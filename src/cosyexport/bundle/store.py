@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cosyexport.bundle import journal
-from cosyexport.bundle.hub.origin import read_origin
-from cosyexport.bundle.hub.remote import download_checked
+from cosyexport.bundle.hub.remote import read_origin
 from cosyexport.bundle.locks import abandoned, folder_id, lock_of, state_folder, work_folder
 from cosyexport.bundle.manifest import (
     MACHINE_FOLDERS,
@@ -134,7 +133,7 @@ class Bundle:
             return
         wanted = {relative: self._entry(relative) for relative in relatives}
         with self._change() as change:
-            download_checked(self.origin.repo, self.origin.commit, wanted, change / journal.FILES)
+            self.origin.download(wanted, change / journal.FILES)
             with self.locked(), self._lock.between_threads:
                 for relative, entry in wanted.items():
                     if self.manifest.files.get(relative) != entry:  # replaced or removed here in the meantime

@@ -7,8 +7,8 @@ from pathlib import Path
 from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine, trtllm_key
-from cosyexport.bundle.hub.origin import read_origin
 from cosyexport.bundle.hub.pull import pull_bundle
+from cosyexport.bundle.hub.remote import read_origin
 from cosyexport.bundle.manifest import MANIFEST
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands.verify import Target

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
 
 from cosyexport.bundle.evidence import passing_report, present_verdicts
 from cosyexport.bundle.hub.card import CARD, Credit, has_prose, render_card
@@ -78,7 +80,9 @@ def publish_bundle(
 
 
 def _publish(bundle: Bundle, repo: str, report: dict[str, Any], credit: Credit, private: bool) -> Publication:
-    _create(repo, private)
+    if not get_token():
+        raise CosyExportError(f"Cannot publish to {repo}: you are not logged in. Run `hf auth login`, or set HF_TOKEN.")
+    _patiently(lambda: HfApi().create_repo(repo, private=private, exist_ok=True))
     seen = None
     for attempt in range(RACE_ATTEMPTS):
         head = look_up(repo, doing="publish to")
@@ -99,14 +103,6 @@ def _publish(bundle: Bundle, repo: str, report: dict[str, Any], credit: Credit, 
         f"Someone else published to {repo} during the upload, and their commit was left as it is. "
         "Look at it, then publish again."
     )
-
-
-def _create(repo: str, private: bool) -> None:
-    from huggingface_hub import HfApi, get_token
-
-    if not get_token():
-        raise CosyExportError(f"Cannot publish to {repo}: you are not logged in. Run `hf auth login`, or set HF_TOKEN.")
-    _patiently(lambda: HfApi().create_repo(repo, private=private, exist_ok=True))
 
 
 def _check_visibility(head: Snapshot, private: bool) -> None:
@@ -170,8 +166,6 @@ def _merged(bundle: Bundle, head: Snapshot, theirs: Manifest) -> Manifest:
 
 
 def _commit(bundle: Bundle, draft: Draft, head: Snapshot, theirs: Manifest | None) -> Publication:
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
     there = {name: entry for name, entry in theirs.files.items() if name in head.sizes} if theirs else {}
     ours = {name: entry for name, entry in draft.manifest.files.items() if bundle.manifest.files.get(name) == entry}
     # Files that are here are always offered: the client skips those that the Hub has, and so mends a damaged one.
@@ -182,41 +176,32 @@ def _commit(bundle: Bundle, draft: Draft, head: Snapshot, theirs: Manifest | Non
         bundle.fetch(offered)
         added = [CommitOperationAdd(name, bundle.path(name)) for name in offered]
         added += [CommitOperationAdd(name, content) for name, content in draft.generated().items()]
-        info = _send(head, added, [CommitOperationDelete(name, is_folder=False) for name in removed])
-    result = Publication(head.repo, draft.sizes(), tuple(kept), tuple(removed), head.private)
-    return replace(result, commit=info.oid, commit_url=info.commit_url)
+        info = _send(head, added, removed)
+    return Publication(head.repo, draft.sizes(), tuple(kept), tuple(removed), head.private, info.oid, info.commit_url)
 
 
-def _send(head: Snapshot, added: list[Any], deleted: list[Any]) -> Any:
-    from huggingface_hub import HfApi
-
-    if ".gitignore" in head.sizes:
-        _check_nothing_is_ignored(head.repo, added)
+def _send(head: Snapshot, added: list[CommitOperationAdd], removed: list[str]) -> CommitInfo:
+    if ".gitignore" in head.sizes:  # the client would leave the files that it names out of the commit without a word
+        _patiently(lambda: HfApi().preupload_lfs_files(head.repo, added, free_memory=False))
+        if ignored := [file.path_in_repo for file in added if getattr(file, "_should_ignore", False)]:
+            raise CosyExportError(
+                f"The .gitignore of {head.repo} excludes {ignored[0]}. Remove that rule, and publish again."
+            )
+    deleted = [CommitOperationDelete(name, is_folder=False) for name in removed]
     commit = partial(HfApi().create_commit, commit_message="Publish a cosyexport bundle", parent_commit=head.commit)
     try:
         return _patiently(lambda: commit(head.repo, [*deleted, *added]))
     except ValueError as error:
-        if str(error).startswith("Invalid metadata"):
-            reason = redacted(str(error))
+        reason = redacted(str(error))
+        if reason.startswith("Invalid metadata"):
             raise CosyExportError(f"The Hub refuses the card: {reason}. Check --license and --base-model.") from None
-        if str(error).startswith("LFS batch API"):
-            reason = redacted(str(error))
+        if reason.startswith("LFS batch API"):
             raise CosyExportError(f"The Hub refuses a file: {reason}. Check the storage of {head.repo}.") from None
         raise
 
 
-def _check_nothing_is_ignored(repo: str, added: list[Any]) -> None:
-    """The client would leave such files out of the commit without a word."""
-    from huggingface_hub import HfApi
-
-    _patiently(lambda: HfApi().preupload_lfs_files(repo, added, free_memory=False))
-    if ignored := [file.path_in_repo for file in added if getattr(file, "_should_ignore", False)]:
-        raise CosyExportError(f"The .gitignore of {repo} excludes {ignored[0]}. Remove that rule, and publish again.")
-
-
 def _patiently(call: Callable[[], T]) -> T:
     """With retries, and with a limit on silence for the requests that take no timeout of their own."""
-    from huggingface_hub import get_session
 
     def limited() -> T:
         client = get_session()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from cosyexport.bundle.hub.origin import Origin
-from cosyexport.bundle.hub.remote import remote_manifest
-from cosyexport.bundle.manifest import MANIFEST, Manifest
+from huggingface_hub import constants
+
+from cosyexport.bundle.hub.remote import Origin, remote_manifest
 from cosyexport.bundle.merge import additions, is_same_export
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
@@ -22,7 +22,6 @@ from cosyexport.files import write_atomically
 from cosyexport.progress import log
 
 NEEDED_AT_ONCE = ("weights/config.json", "frontend", "cases", "graphs", "reports")
-EngineKeys = Callable[[str], bool] | Collection[str]
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class Cache:
 
     @property
     def folder(self) -> Path:
-        from huggingface_hub import constants
-
         return Path(constants.HF_HOME) / "cosyexport" / self.repo.replace("/", "--")
 
     def commits(self, revision: str) -> list[str]:
@@ -65,12 +62,12 @@ def pull_bundle(
     destination: Path | None = None,
     *,
     revision: str | None = None,
-    engine_keys: EngineKeys = (),
+    engine_keys: Collection[str] = (),
     everything: bool = False,
     repair: bool = True,
     vet: Callable[[Bundle], None] | None = None,
 ) -> Bundle:
-    """Pull into `destination`, or into the cache. `engine_keys` holds, or accepts, the keys of the engines to fetch.
+    """Pull into `destination`, or into the cache. `engine_keys` names the engines to fetch.
 
     A copy of the same commit is completed in place. With `repair`, it is hashed, and what is damaged is fetched again.
     A bundle that would replace another goes through `vet` first, and if that raises, the other stays.
@@ -82,10 +79,19 @@ def pull_bundle(
     copies = [*([existing] if existing else []), *cache.bundles()]
     origin = _resolve(cache, revision, copies)
     target = destination or cache.folder / origin.commit
-    wanted = _wanted(origin.manifest, engine_keys, everything)
+    manifest = origin.manifest
+    engines = [f"engines/{key}" for key in engine_keys]
+    wanted = sorted(manifest.files if everything else manifest.under(*NEEDED_AT_ONCE, *engines))
     bundle = _opened(target)
     if bundle is None or bundle.origin != origin:
-        with _pulling_afresh(origin, target, wanted, copies, shared=destination is None) as bundle:
+        # In the shared cache, the first of two racing pulls stays: its process may be building there already.
+        shared = destination is None
+        with stage_bundle(target, manifest.source, manifest.options, manifest.tools, keep_existing=shared) as bundle:
+            origin.write(bundle.root)
+            bundle.moved_to(bundle.root, shown_as=target)
+            for copy in copies:
+                _reuse(bundle, copy)
+            bundle.fetch(wanted)
             if existing and vet:
                 vet(bundle)
     elif repair:
@@ -103,8 +109,6 @@ def _opened(folder: Path) -> Bundle | None:
 
 def _resolve(cache: Cache, revision: str, copies: list[Bundle]) -> Origin:
     """The commit that `revision` names. If the Hub is out of reach, the last that it named of which there is a copy."""
-    from huggingface_hub import constants
-
     known = {copy.origin.commit: copy.origin for copy in copies if copy.origin and copy.origin.repo == cache.repo}
     last = next((known[commit] for commit in (revision, *cache.commits(revision)) if commit in known), None)
     if last and (revision == last.commit or constants.HF_HUB_OFFLINE):
@@ -119,28 +123,6 @@ def _resolve(cache: Cache, revision: str, copies: list[Bundle]) -> Origin:
     origin = known.get(snapshot.commit) or Origin(cache.repo, snapshot.commit, remote_manifest(snapshot))
     cache.remember(revision, origin.commit)
     return origin
-
-
-def _wanted(manifest: Manifest, engine_keys: EngineKeys, everything: bool) -> list[str]:
-    fits = engine_keys if callable(engine_keys) else engine_keys.__contains__
-    engines = [f"engines/{key}" for key in manifest.engine_keys() if fits(key)]
-    return sorted(manifest.files if everything else manifest.under(*NEEDED_AT_ONCE, *engines))
-
-
-@contextmanager
-def _pulling_afresh(
-    origin: Origin, target: Path, wanted: list[str], copies: list[Bundle], shared: bool
-) -> Iterator[Bundle]:
-    """In the `shared` cache, the first of two racing pulls stays: its process may be building there already."""
-    manifest = origin.manifest
-    with stage_bundle(target, manifest.source, manifest.options, manifest.tools, keep_existing=shared) as bundle:
-        write_atomically(bundle.root / MANIFEST, manifest.to_json())
-        origin.write(bundle.root)
-        bundle.moved_to(bundle.root, shown_as=target)
-        for copy in copies:
-            _reuse(bundle, copy)
-        bundle.fetch(wanted)
-        yield bundle
 
 
 def _reuse(bundle: Bundle, copy: Bundle) -> None:

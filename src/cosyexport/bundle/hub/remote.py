@@ -2,14 +2,54 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from cosyexport.bundle.manifest import MANIFEST, Entry, Manifest, NotABundleError, parse_manifest
+from cosyexport.bundle.locks import state_folder
+from cosyexport.bundle.manifest import MANIFEST, STATE, Entry, Manifest, NotABundleError, parse_manifest
 from cosyexport.checkpoint.hub.snapshot import Snapshot, download
 from cosyexport.errors import CosyExportError
-from cosyexport.files import flush_to_disk
+from cosyexport.files import flush_to_disk, write_atomically
 from cosyexport.progress import step
+
+ORIGIN = "origin.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The commit that a pulled bundle came from, and from which it fetches the files that it was pulled without."""
+
+    repo: str
+    commit: str
+    manifest: Manifest  # as published; the copy's own gains what is built here
+
+    def write(self, root: Path) -> None:
+        """Make a new folder a copy of this commit, with every file still to be fetched."""
+        write_atomically(root / MANIFEST, self.manifest.to_json())
+        data = {"repo": self.repo, "commit": self.commit, "manifest": json.loads(self.manifest.to_json())}
+        write_atomically(state_folder(root) / ORIGIN, json.dumps(data, indent=1))
+
+    def download(self, files: dict[str, Entry], folder: Path) -> None:
+        """Fetch and check files into `folder`, under their own names."""
+        megabytes = sum(entry.size for entry in files.values()) / 1e6
+        with step(f"Downloading {len(files)} file(s), {megabytes:.1f} MB, from {self.repo}"):
+            # Not in threads, which Ctrl-C would have to wait for.
+            for relative, entry in files.items():
+                _download(self.repo, self.commit, relative, entry, folder)
+
+
+def read_origin(root: Path) -> Origin | None:
+    path = root / STATE / ORIGIN
+    try:
+        data = json.loads(path.read_bytes())
+        manifest = parse_manifest(json.dumps(data["manifest"]).encode("ascii"), path)
+        return Origin(str(data["repo"]), str(data["commit"]), manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CosyExportError(f"Cannot read {path}: {error}. Delete it and pull the bundle again.") from error
 
 
 def read_remote(snapshot: Snapshot, relative: str, entry: Entry | None = None) -> bytes:
@@ -25,15 +65,6 @@ def remote_manifest(snapshot: Snapshot) -> Manifest:
             f"If it is a checkpoint, export it with `cosyexport all {snapshot.repo}`."
         )
     return parse_manifest(read_remote(snapshot, MANIFEST), f"{MANIFEST} in {snapshot.repo}")
-
-
-def download_checked(repo: str, commit: str, files: dict[str, Entry], folder: Path) -> None:
-    """Fetch files of one commit into `folder`, under their own names."""
-    megabytes = sum(entry.size for entry in files.values()) / 1e6
-    with step(f"Downloading {len(files)} file(s), {megabytes:.1f} MB, from {repo}"):
-        # Not in threads, which Ctrl-C would have to wait for.
-        for relative, entry in files.items():
-            _download(repo, commit, relative, entry, folder)
 
 
 def _download(repo: str, commit: str, relative: str, entry: Entry | None, folder: Path) -> Path:

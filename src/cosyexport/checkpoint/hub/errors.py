@@ -10,8 +10,10 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
+
+from huggingface_hub import constants, utils
 
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
@@ -26,11 +28,12 @@ TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 SECRETS = re.compile(r"hf_[A-Za-z0-9]{8,}|Bearer\s+\S+|(?<=://)[^/@\s]+@|\?\S+=\S+")
 LOG_IN = "Check the name, and log in with `hf auth login` or set HF_TOKEN"
 RETRY = "Check the network, any proxy and HF_ENDPOINT, then run the command again."
+WITHOUT_XET = "If it fails again, set HF_HUB_DISABLE_XET=1."
+WRITABLE = "Check that HF_HOME and the output can be written, then try again."
 
 # Errors are told by the names of their classes: huggingface_hub 1 raises those of httpx, and 2 those of httpx2.
 # The first match wins.
-BY_CLASS = {
-    "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set. Unset it to reach the Hub.",
+REFUSALS = {
     "HFValidationError": "that is not a valid repository id. Write it as owner/name.",
     "GatedRepoError": "the repository is gated. Accept its terms on the Hub, and log in with `hf auth login`.",
     "RevisionNotFoundError": "the Hub has no such revision. Give a branch, tag or commit of the repository.",
@@ -47,7 +50,8 @@ BY_STATUS = {
     403: f"the Hub refused access (HTTP 403). {LOG_IN} to a token with the right permission.",
     404: f"the repository was not found (HTTP 404). {LOG_IN} if it is private.",
 }
-TRANSIENT_BY_CLASS = {
+OUTAGES = {
+    "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set. Unset it to reach the Hub.",
     "TimeoutException": f"the Hub timed out. {RETRY}",
     "TimeoutError": f"the Hub timed out. {RETRY}",
     "ConnectError": f"the Hub cannot be reached. {RETRY}",
@@ -70,17 +74,21 @@ def hub_errors(repo: str, doing: str) -> Iterator[None]:
     Inside, the client's download timeouts are at most `TIMEOUTS_S`.
     """
     try:
-        with _bounded_timeouts(), _no_bars_in_logs(), redacted_logs("huggingface_hub"):
+        with ExitStack() as settings, redacted_logs("huggingface_hub"):
+            for name, seconds in TIMEOUTS_S.items():  # these override the timeouts that the client is passed
+                settings.callback(setattr, constants, name, getattr(constants, name))
+                setattr(constants, name, min(getattr(constants, name), seconds))
+            if not (sys.stderr.isatty() or utils.are_progress_bars_disabled()):  # it draws upload bars even in a file
+                settings.callback(utils.enable_progress_bars)
+                utils.disable_progress_bars()
             yield
     except CosyExportError:
         raise
     except Exception as error:
-        if (explanation := _explain(error)) is None:
+        if (ours := _translated(error)) is None:
             raise
-        is_outage = _is_transient(error) or type(error).__name__ == "OfflineModeIsEnabled"
-        kind = HubUnreachableError if is_outage else CosyExportError
         # Not chained: the client's own message may quote a signed URL or a header.
-        raise kind(f"Cannot {doing} {repo}: {explanation}") from None
+        raise type(ours)(f"Cannot {doing} {repo}: {ours}") from None
 
 
 @contextmanager
@@ -92,44 +100,11 @@ def redacted_logs(library: str) -> Iterator[None]:
         record.args = ()
         return True
 
-    handlers = list(logging.getLogger(library).handlers)
-    for handler in handlers:
-        handler.addFilter(redact)
-    try:
+    with ExitStack() as filters:
+        for handler in logging.getLogger(library).handlers:
+            handler.addFilter(redact)
+            filters.callback(handler.removeFilter, redact)
         yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(redact)
-
-
-@contextmanager
-def _no_bars_in_logs() -> Iterator[None]:
-    """The client draws its upload bars even where standard error is a file."""
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    if sys.stderr.isatty() or are_progress_bars_disabled():
-        yield
-        return
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        enable_progress_bars()
-
-
-@contextmanager
-def _bounded_timeouts() -> Iterator[None]:
-    """The client lets these settings override the timeouts that it is passed."""
-    from huggingface_hub import constants
-
-    before = {name: getattr(constants, name) for name in TIMEOUTS_S}
-    for name, seconds in TIMEOUTS_S.items():
-        setattr(constants, name, min(before[name], seconds))
-    try:
-        yield
-    finally:
-        for name, seconds in before.items():
-            setattr(constants, name, seconds)
 
 
 def with_retries(call: Callable[[], T], *, within_s: float = math.inf) -> T:
@@ -143,41 +118,36 @@ def with_retries(call: Callable[[], T], *, within_s: float = math.inf) -> T:
             return call()
         except Exception as error:
             wait = max(wait, _asked_wait_s(error))
-            if not _is_transient(error) or wait > LONGEST_WAIT_S or time.monotonic() - start > within_s:
+            may_pass = isinstance(_translated(error), HubUnreachableError) and not constants.HF_HUB_OFFLINE
+            if not may_pass or wait > LONGEST_WAIT_S or time.monotonic() - start > within_s:
                 raise
         log.info("The Hub did not answer properly; trying again in %g s", wait)
         time.sleep(wait)
     return call()
 
 
-def _is_transient(error: BaseException) -> bool:
-    """Whether the Hub is out of reach or overloaded, as opposed to having refused."""
-    if _by_class(error, BY_CLASS) or _is_disk_full(error):
-        return False
+def _translated(error: BaseException) -> CosyExportError | None:
+    """The cause and the remedy, as a `HubUnreachableError` if the Hub did not refuse. None for a bug."""
+    codes = {getattr(cause, "errno", None) for cause in _causes(error)}
+    if codes & {errno.ENOSPC, errno.EDQUOT} or "No space left on device" in str(error):
+        return CosyExportError("the disk is full. Free some space, or point HF_HOME or the output at a larger disk.")
+    if known := _by_class(error, REFUSALS):
+        return CosyExportError(known)
     if (response := _response(error)) is not None:
-        return response.status_code in TRANSIENT_STATUSES
-    return _by_class(error, TRANSIENT_BY_CLASS) is not None or _is_broken_transfer(error)
-
-
-def _explain(error: BaseException) -> str | None:
-    if _is_disk_full(error):
-        return "the disk is full. Free some space, or point HF_HOME or the output at a larger disk."
-    if known := _by_class(error, BY_CLASS):
-        return known
-    if (response := _response(error)) is not None:
-        return _explain_status(response.status_code, error)
-    if known := _by_class(error, TRANSIENT_BY_CLASS):
-        return known
+        kind = HubUnreachableError if response.status_code in TRANSIENT_STATUSES else CosyExportError
+        return kind(_explain_status(response.status_code, error))
+    if known := _by_class(error, OUTAGES):
+        return HubUnreachableError(known)
     if XET_FAILURE.search(str(error)):
-        return f"the Hub's Xet storage failed. {RETRY} If it fails again, set HF_HUB_DISABLE_XET=1."
-    if _is_broken_transfer(error):
-        return f"the transfer was cut short. {RETRY}"
+        return HubUnreachableError(f"the Hub's Xet storage failed. {RETRY} {WITHOUT_XET}")
+    if SHORT_DOWNLOAD in str(error):
+        return HubUnreachableError(f"the transfer was cut short. {RETRY}")
     if isinstance(error, UnicodeEncodeError) and str(error.object).startswith("Bearer "):
-        return BY_CLASS["LocalProtocolError"]
+        return CosyExportError(REFUSALS["LocalProtocolError"])
     if isinstance(error, json.JSONDecodeError):
-        return BY_CLASS["FileMetadataError"]
+        return CosyExportError(REFUSALS["FileMetadataError"])
     if isinstance(error, OSError):
-        return f"{redacted(str(error))}. Check that HF_HOME and the output can be written, then try again."
+        return CosyExportError(f"{redacted(str(error))}. {WRITABLE}")
     return None
 
 
@@ -211,29 +181,16 @@ def _response(error: BaseException) -> Any:
 
 def _asked_wait_s(error: BaseException) -> int:
     """As in the client, a used-up `RateLimit` wins over `Retry-After`."""
-    from huggingface_hub.utils import parse_ratelimit_headers
-
     if (response := _response(error)) is None:
         return 0
-    limit = parse_ratelimit_headers(response.headers)
+    limit = utils.parse_ratelimit_headers(response.headers)
     if response.status_code == 429 and limit and limit.remaining == 0:
         return limit.reset_in_seconds
     seconds = response.headers.get("Retry-After", "")
     return int(seconds) if seconds.isdecimal() else 0
 
 
-def _is_disk_full(error: BaseException) -> bool:
-    codes = {getattr(cause, "errno", None) for cause in _causes(error)}
-    return bool(codes & {errno.ENOSPC, errno.EDQUOT}) or "No space left on device" in str(error)
-
-
-def _is_broken_transfer(error: BaseException) -> bool:
-    return SHORT_DOWNLOAD in str(error) or XET_FAILURE.search(str(error)) is not None
-
-
 def redacted(text: str) -> str:
-    from huggingface_hub import get_token
-
-    if token := get_token():
+    if token := utils.get_token():
         text = text.replace(token, "***")
     return " ".join(SECRETS.sub("***", text).split()).rstrip(".")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from huggingface_hub import utils
+
 from cosyexport.errors import CosyExportError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -20,12 +22,10 @@ def is_hub_id(name: object, revision: str | None = None, *, expected: bool = Fal
 
 
 def check_repo_id(repo: str) -> None:
-    from huggingface_hub.utils import HFValidationError, validate_repo_id
-
     try:
-        validate_repo_id(repo)
+        utils.validate_repo_id(repo)
         valid = "/" in repo and repo == repo.strip()
-    except HFValidationError:
+    except utils.HFValidationError:
         valid = False
     if not valid:
         raise CosyExportError(f"{repo!r} is not a repository id. Write it as owner/name.")

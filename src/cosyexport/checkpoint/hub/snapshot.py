@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub as hub  # it imports its client, which takes a second, only on the first call
 from huggingface_hub import constants
 
 from cosyexport.checkpoint.hub.errors import HubUnreachableError, hub_errors, with_retries
@@ -66,12 +67,10 @@ def downloading(name: str, size: int | None) -> str:
 
 def look_up(repo: str, revision: str | None = None, doing: str = "download") -> Snapshot:
     """Ask the Hub what `revision` holds now. `doing` is the verb of an error's message."""
-    from huggingface_hub import model_info
-
     revision = revision or constants.DEFAULT_REVISION
     with hub_errors(repo, doing):
         timeout = constants.HF_HUB_ETAG_TIMEOUT
-        info = with_retries(lambda: model_info(repo, revision=revision, files_metadata=True, timeout=timeout))
+        info = with_retries(lambda: hub.model_info(repo, revision=revision, files_metadata=True, timeout=timeout))
     if not (info.sha and COMMIT.fullmatch(info.sha)):
         raise CosyExportError(f"Cannot {doing} {repo}: the server names no commit. Check HF_ENDPOINT and any proxy.")
     sizes = {file.rfilename: file.size for file in info.siblings or []}
@@ -80,13 +79,11 @@ def look_up(repo: str, revision: str | None = None, doing: str = "download") -> 
 
 def find_snapshot(repo: str, revision: str | None) -> Snapshot:
     """`look_up`, or what the cache holds if the Hub is out of reach."""
-    from huggingface_hub import snapshot_download
-
     try:
         return look_up(repo, revision)
     except HubUnreachableError as outage:
         try:
-            folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*"))
+            folder = Path(hub.snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*"))
         except OSError:
             raise outage from None
         log.warning("The Hub is out of reach: using the cached %s at %s", repo, folder.name)
@@ -96,14 +93,12 @@ def find_snapshot(repo: str, revision: str | None) -> Snapshot:
 
 def download(repo: str, commit: str, name: str, folder: str | None = None, force: bool = False) -> tuple[Path, str]:
     """One file, into `folder` or the client's cache. Returns its path and the Hub's ETag for it."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
     with hub_errors(repo, f"download {name} from"):
         # Asked here first, because the client would wait for minutes on a Hub that does not answer.
-        url = hf_hub_url(repo, name, revision=commit)
-        etag = with_retries(lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)).etag
+        url = hub.hf_hub_url(repo, name, revision=commit)
+        etag = with_retries(lambda: hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)).etag
         path = with_retries(
-            lambda: hf_hub_download(repo, name, revision=commit, local_dir=folder, force_download=force),
+            lambda: hub.hf_hub_download(repo, name, revision=commit, local_dir=folder, force_download=force),
             within_s=RETRY_DOWNLOAD_WITHIN_S,
         )
     return Path(path), etag or ""
