@@ -23,7 +23,8 @@ from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.registry import REGISTRY
 from cosyexport.checkpoint.config.dims_json import dims_from_json, dims_to_json
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.checkpoint.standin.write import uniform, write_standin
+from cosyexport.checkpoint.standin.weights import uniform
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.cli import main
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import open_session

@@ -18,7 +18,7 @@ from voices import TEXT, error, exactly, flow_voice, recorded_voice, streamed_me
 from cosyexport import Synthesizer
 from cosyexport.artifacts.contents import Contents
 from cosyexport.benchmark.probes import has_released_size_encoders
-from cosyexport.checkpoint.standin.write import uniform
+from cosyexport.checkpoint.standin.weights import uniform
 from cosyexport.engines.onnx_runtime import has_cuda
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
 from cosyexport.runtime.cuda_graphs import CudaGraphs

@@ -1,8 +1,9 @@
-"""Reading text, hashing, writes that leave a file whole or untouched, and one message for a disk that refuses."""
+"""Reading text, hashing, writes that leave things whole or untouched, and one message for a disk that refuses."""
 
 from __future__ import annotations
 
 import codecs
+import ctypes
 import errno
 import hashlib
 import io
@@ -10,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -32,6 +34,9 @@ DISK_FAULTS = {
 SHORT_WRITE = re.compile(r"PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+|\d+ requested and \d+ written")
 LINE_END = re.compile(r"\r\r?\n|\r")  # a file converted twice for Windows has two carriage returns
 _FOLDERS = re.compile(r"""(?<![\w./])(?:(?:file://)?(?:/[^\s/"']+)+/|[A-Za-z]:(?:\\+[^\s\\"']+)*\\+)""")
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
+PREVIOUS = "previous"
 
 
 def without_paths(message: str) -> str:
@@ -155,6 +160,35 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     """Write bytes, or text as UTF-8. A reader sees the old file or the new one."""
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode("utf-8") if isinstance(content, str) else content)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step. False where that cannot be done, as on network file systems.
+
+    Python has no binding of `renameat2`.
+    """
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if sys.platform == "linux" else None
+    if renameat2 is None:
+        return False
+    if renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+        return False
+    raise OSError(code, os.strerror(code), str(second))
+
+
+def swap_in(staged: Path, destination: Path) -> None:
+    """Put one folder in another's place, so that a kill leaves one whole. The old one ends in `staged`'s parent."""
+    if exchange(staged, destination):
+        return
+    previous = staged.with_name(PREVIOUS)
+    try:
+        destination.rename(previous)
+        staged.rename(destination)
+    finally:
+        if not destination.exists():
+            previous.rename(destination)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

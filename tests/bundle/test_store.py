@@ -32,7 +32,7 @@ NEW = {GRAPH: b"new graph", "engines/k/flow.plan": b"plan"}
 # Each line of input is a folder and a count: a fork works there, and is killed at that change to the file system.
 KILLER = """
     import signal
-    from cosyexport.bundle import swap
+    from cosyexport import files
     NEW = {new!r}
     def die_at(count):
         def hook(event, _):
@@ -193,7 +193,7 @@ def test_a_kill_at_any_step_of_removing_leaves_a_whole_bundle(root):
     assert counts == {len(FILES), len(FILES) - 2}
 
 
-@pytest.mark.parametrize("setup", ["pass", "swap.exchange = lambda *_: False"], ids=["exchange", "two renames"])
+@pytest.mark.parametrize("setup", ["pass", "files.exchange = lambda *_: False"], ids=["exchange", "two renames"])
 @pytest.mark.slow
 def test_a_kill_at_any_step_of_an_export_leaves_the_old_or_the_new(tmp_path, setup):
     root, outcomes = export(tmp_path / "bundle", {GRAPH: b"old"}).root, set()

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from cosyexport.checkpoint.source import open_checkpoint
-from cosyexport.checkpoint.standin.write import uniform, write_standin
+from cosyexport.checkpoint.standin.weights import uniform
+from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.models.flow import starting_noise
 from cosyexport.models.hift import context_frames, source_noise
 from cosyexport.models.reference import Reference

@@ -6,7 +6,7 @@ import torch
 from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import CosyExportError, CutOffWarning, Synthesizer, Voice
-from cosyexport.checkpoint.standin.write import uniform
+from cosyexport.checkpoint.standin.weights import uniform
 
 
 @pytest.fixture(scope="module")

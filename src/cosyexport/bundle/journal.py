@@ -25,16 +25,16 @@ HASH_THREADS = 8
 T = TypeVar("T")
 
 
-def in_threads(call: Callable[[str], T], relatives: Sequence[str]) -> list[T]:
+def in_threads(call: Callable[[str], T], relatives: Sequence[str]) -> dict[str, T]:
     if len(relatives) < 2:
-        return [call(relative) for relative in relatives]
+        return {relative: call(relative) for relative in relatives}
     with ThreadPoolExecutor(HASH_THREADS) as pool:
-        return list(pool.map(call, relatives))
+        return dict(zip(relatives, pool.map(call, relatives), strict=True))
 
 
 def seal(folder: Path, relatives: Sequence[str]) -> dict[str, Entry]:
     """Flush new files to the disk, and hash them."""
-    return dict(zip(relatives, in_threads(lambda relative: _seal(folder, relative), relatives), strict=True))
+    return in_threads(lambda relative: _seal(folder, relative), relatives)
 
 
 def _seal(folder: Path, relative: str) -> Entry:

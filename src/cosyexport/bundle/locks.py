@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from cosyexport.bundle.manifest import STATE
 from cosyexport.errors import CosyExportError
+from cosyexport.files import PREVIOUS
 from cosyexport.progress import log
 
 OWNER = "owner.lock"
@@ -43,20 +44,17 @@ class BundleLock:
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._counting:
-            self._acquire()
+            state_folder(self._root)
+            try:
+                self._file.acquire(timeout=0)
+            except Timeout:
+                log.warning("Waiting for another process that is writing to %s ...", self._root)
+                self._file.acquire()
         try:
             yield
         finally:
             with self._counting:
                 self._file.release()
-
-    def _acquire(self) -> None:
-        state_folder(self._root)
-        try:
-            self._file.acquire(timeout=0)
-        except Timeout:
-            log.warning("Waiting for another process that is writing to %s ...", self._root)
-            self._file.acquire()
 
 
 _locks: WeakValueDictionary[tuple[Path, FolderId | None], BundleLock] = WeakValueDictionary()
@@ -79,7 +77,9 @@ def state_folder(root: Path) -> Path:
 
 @contextmanager
 def work_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """A folder that is deleted afterwards, or found by `abandoned` if this process is killed."""
+    """A folder that is deleted afterwards, or by the next caller if this process is killed."""
+    for leftover in _abandoned(parent, prefix):
+        shutil.rmtree(leftover, ignore_errors=True)
     folder = parent / f"{prefix}{uuid.uuid4().hex[:12]}"
     folder.mkdir()  # not mkdtemp, whose mode would ignore the umask
     try:
@@ -89,7 +89,20 @@ def work_folder(parent: Path, prefix: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def abandoned(parent: Path, prefix: str) -> list[Path]:
+def staging_prefix(destination: Path) -> str:
+    return f".{destination.name}.cosyexport-"
+
+
+def restore_previous(destination: Path) -> None:
+    """Undo a `swap_in` that was killed between its two renames."""
+    if not destination.exists():
+        with suppress(OSError):
+            for work in _abandoned(destination.parent, staging_prefix(destination)):
+                if (work / PREVIOUS).is_dir():
+                    (work / PREVIOUS).rename(destination)
+
+
+def _abandoned(parent: Path, prefix: str) -> list[Path]:
     """Work folders whose process has died. A new one that holds nothing may not be locked yet, and is left alone."""
     found = []
     for folder in parent.iterdir():

@@ -11,18 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from cosyexport.bundle.journal import finish, seal
-from cosyexport.bundle.locks import abandoned, folder_id, lock_of, work_folder
-from cosyexport.bundle.manifest import (
-    MANIFEST,
-    STATE,
-    Manifest,
-    NotABundleError,
-    Source,
-    is_under,
-    read_manifest,
-)
+from cosyexport.bundle.locks import folder_id, lock_of, restore_previous, staging_prefix, work_folder
+from cosyexport.bundle.manifest import MANIFEST, STATE, Manifest, NotABundleError, Source, is_under, read_manifest
 from cosyexport.bundle.store import Bundle
-from cosyexport.bundle.swap import restore_previous, staging_prefix, swap_in
 from cosyexport.errors import CosyExportError
 from cosyexport.files import (
     disk_errors,
@@ -31,6 +22,7 @@ from cosyexport.files import (
     folders_in,
     link_or_copy,
     real_folder,
+    swap_in,
     write_atomically,
 )
 from cosyexport.progress import log
@@ -72,8 +64,6 @@ def _prepare(target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError, FileNotFoundError):
         raise CosyExportError(f"Cannot write {target}: {target.parent} cannot be a folder. Choose another.") from None
-    for folder in abandoned(target.parent, staging_prefix(target)):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_destination(target: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from cosyexport.bundle import journal
 from cosyexport.bundle.hub.remote import read_origin
-from cosyexport.bundle.locks import abandoned, folder_id, lock_of, state_folder, work_folder
+from cosyexport.bundle.locks import folder_id, lock_of, restore_previous, state_folder, work_folder
 from cosyexport.bundle.manifest import (
     MACHINE_FOLDERS,
     STATE,
@@ -23,7 +22,6 @@ from cosyexport.bundle.manifest import (
     locate,
     read_manifest,
 )
-from cosyexport.bundle.swap import restore_previous
 from cosyexport.errors import CosyExportError
 from cosyexport.files import disk_errors, files_in, link_or_copy, real_folder
 from cosyexport.progress import log
@@ -103,16 +101,15 @@ class Bundle:
         except ValueError as error:
             raise CosyExportError(f"{path} is not valid JSON: {error}. Export the bundle again.") from error
 
-    def check(self, prefixes: Iterable[str] | None = None) -> None:
+    def check(self, prefixes: Iterable[str] = "") -> None:
         """Check sizes, then hashes, of the files that should be here. Fetches nothing."""
-        wanted = [""] if prefixes is None else _names(prefixes)
-        relatives = [relative for relative in self._present() if is_under(relative, *wanted)]
+        relatives = self._present(*_names(prefixes))
         for relative in relatives:
             self._check(relative, hashed=False)
         journal.in_threads(self._check, relatives)
 
     def check_sizes(self) -> None:
-        for relative in self._present():
+        for relative in self._present(""):
             self._check(relative, hashed=False)
 
     def fetch(self, relatives: Iterable[str]) -> None:
@@ -121,9 +118,8 @@ class Bundle:
 
     def repair(self) -> None:
         """Download again each pulled file that fails its check."""
-        pulled = [relative for relative in self._present() if self.is_as_pulled(relative)]
-        faults = zip(pulled, journal.in_threads(self._fault, pulled), strict=True)
-        damaged = {relative: fault for relative, fault in faults if fault}
+        pulled = [relative for relative in self._present("") if self.is_as_pulled(relative)]
+        damaged = {relative: fault for relative, fault in journal.in_threads(self._fault, pulled).items() if fault}
         for relative, fault in damaged.items():
             log.warning("%s %s. Downloading it again.", self._shown_as / relative, fault)
         self._download(list(damaged))
@@ -169,7 +165,7 @@ class Bundle:
 
     def forget_deleted(self, prefix: str) -> None:
         """Take the files that someone has deleted off the manifest: for those that can be made again."""
-        gone = [name for name in self._present() if is_under(name, prefix) and not (self.root / name).exists()]
+        gone = [name for name in self._present(prefix) if not (self.root / name).exists()]
         if gone:
             log.warning("%d file(s) of %s were deleted, and are no longer listed.", len(gone), self._shown_as / prefix)
             self.remove(gone)
@@ -186,7 +182,7 @@ class Bundle:
         for prefix in prefixes:
             other.path(prefix)
         with self.adding() as scratch:
-            for relative in {relative for prefix in prefixes for relative in other.listed(prefix)}:
+            for relative in other.manifest.under(*prefixes):
                 link_or_copy(other.root / relative, scratch / relative)
 
     @contextmanager
@@ -196,8 +192,6 @@ class Bundle:
             raise CosyExportError(f"Cannot write to {self._shown_as}: it is read-only. Copy it to a writable place.")
         try:
             with disk_errors(self._shown_as), work_folder(state_folder(self.root), SCRATCH_PREFIX) as work:
-                for folder in abandoned(work.parent, SCRATCH_PREFIX):
-                    shutil.rmtree(folder, ignore_errors=True)
                 (work / "change" / journal.FILES).mkdir(parents=True)
                 yield work / "change"
         except Exception:
@@ -207,7 +201,7 @@ class Bundle:
     def _commit(self, change: Path, added: dict[str, Entry], prefixes: Iterable[str] = ()) -> None:
         with self.locked(), self._lock.between_threads:
             self._reload()
-            manifest = self.manifest.changed(added, [name for prefix in prefixes for name in self.listed(prefix)])
+            manifest = self.manifest.changed(added, self.manifest.under(*prefixes))
             journal.commit(self.root, change, manifest)
             self.manifest = manifest
             self._checked.update(added)
@@ -235,8 +229,8 @@ class Bundle:
                 "Run the command again."
             )
 
-    def _present(self) -> list[str]:
-        return [relative for relative in self.listed() if not self.is_deferred(relative)]
+    def _present(self, *prefixes: str) -> list[str]:
+        return [relative for relative in sorted(self.manifest.under(*prefixes)) if not self.is_deferred(relative)]
 
     def _entry(self, relative: str) -> Entry:
         if relative not in self.manifest.files:

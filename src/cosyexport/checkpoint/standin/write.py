@@ -16,12 +16,10 @@ from cosyexport.checkpoint.integrity import read_text
 from cosyexport.checkpoint.shapes import TEXT_EMBEDDING, TEXT_HEAD, Shapes, network_shapes
 from cosyexport.checkpoint.standin.config import SIZES, Size, model_config, qwen_config
 from cosyexport.checkpoint.standin.frontend import write_prompt_encoders, write_tokenizer
-from cosyexport.checkpoint.standin.weights import uniform, weight
+from cosyexport.checkpoint.standin.weights import weight
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors, real_folder, sha256_of
+from cosyexport.files import disk_errors, real_folder, sha256_of, swap_in
 from cosyexport.progress import bar, step
-
-__all__ = ["is_standin_file", "uniform", "write_standin"]
 
 SIGNATURE = "# A cosyexport stand-in: seeded weights that make noise. These files may be replaced by another:"
 BYTES_PER_WEIGHT = {"llm": 6, "flow": 4, "hift": 4}  # float32, and the talker once more in bfloat16
@@ -35,27 +33,18 @@ def write_standin(folder: Path, *, family: int = 3, size: str = "tiny", seed: in
         raise CosyExportError(f"There is no stand-in of size {size!r}. Choose {' or '.join(SIZES)}.")
     if seed < 0:
         raise CosyExportError(f"The seed {seed} is negative. Choose 0 or more.")
-    try:
-        with disk_errors(folder):
-            _write_atomically(real_folder(folder), kind, SIZES[size], seed, hot)
-    except OSError as error:
-        raise CosyExportError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None
-
-
-def _write_atomically(folder: Path, family: Family, size: Size, seed: int, hot: bool) -> None:
-    _check_replaceable(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with step("Writing the stand-in"), tempfile.TemporaryDirectory(prefix=".standin-", dir=folder.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        _write_files(new, family, size, seed, hot)
-        _check_replaceable(folder)  # the full size takes long enough for the folder to change
-        try:
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
+    target = real_folder(folder)
+    with disk_errors(folder, only_writes=True):
+        _check_replaceable(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with step("Writing the stand-in"), tempfile.TemporaryDirectory(prefix=".standin-", dir=target.parent) as work:
+            new = Path(work, "new")
+            _write_files(new, kind, SIZES[size], seed, hot)
+            _check_replaceable(target)  # the full size takes long enough for the folder to change
+            if target.exists():
+                swap_in(new, target)
+            else:
+                new.rename(target)
 
 
 def _check_replaceable(folder: Path) -> None:
