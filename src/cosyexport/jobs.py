@@ -26,6 +26,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from loky import cpu_count
+from loky.backend.process import LokyProcess
 from tqdm import tqdm
 
 from cosyexport.errors import CosyExportError, MachineError
@@ -58,8 +60,6 @@ class Job:
 
 def _worker_count() -> int:
     """0 means that jobs run in this process."""
-    from loky import cpu_count
-
     given = os.environ.get(WORKERS_VARIABLE, "")
     if given and not given.isdecimal():
         raise CosyExportError(f"{WORKERS_VARIABLE} is {given!r}. Give the number of processes to use.")
@@ -165,19 +165,16 @@ def _allow_second_try(job: Job, status: int, crashed: set[Job]) -> None:
 
 class _Worker:
     def __init__(self, count: int) -> None:
-        from loky import cpu_count
-        from loky.backend.process import LokyProcess
-
         threads = torch.get_num_threads() if count == 1 else max(2, cpu_count() // 3)
         self.connection, theirs = multiprocessing.Pipe()
-        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        sentinel, self._sentinel = multiprocessing.Pipe(duplex=False)  # closes when this process ends
         modules = [name for name in sys.modules if name.startswith(f"{__package__}.") and "__main__" not in name]
-        arguments = theirs, lifeline, log.getEffectiveLevel(), threads, [*modules, *SLOW_IMPORTS]
+        arguments = theirs, sentinel, log.getEffectiveLevel(), threads, [*modules, *SLOW_IMPORTS]
         # The variable keeps files in the current folder from hiding modules.
         self._process = LokyProcess(target=_work, args=arguments, env={"PYTHONSAFEPATH": "1"})
         self._process.start()
         theirs.close()
-        lifeline.close()
+        sentinel.close()
 
     def result(self) -> Any:
         value, error = self.connection.recv()
@@ -193,8 +190,8 @@ class _Worker:
         return self._process.exitcode
 
 
-def _work(connection: Connection, lifeline: Connection, level: int, threads: int, modules: Sequence[str]) -> None:
-    threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
+def _work(connection: Connection, sentinel: Connection, level: int, threads: int, modules: Sequence[str]) -> None:
+    threading.Thread(target=_end_with_parent, args=[sentinel], daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, says so, and stops this process
     os.dup2(2, 1)  # what libraries print must not mix with a command's output
     faulthandler.enable()
@@ -219,6 +216,6 @@ def _answer(call: bytes) -> tuple[Any, Exception | None]:
         return None, RuntimeError(traceback.format_exc())
 
 
-def _end_with_parent(lifeline: Connection) -> None:
-    wait([lifeline])
+def _end_with_parent(sentinel: Connection) -> None:
+    wait([sentinel])
     os._exit(1)

@@ -19,9 +19,7 @@ log = logging.getLogger("cosyexport")
 
 
 class _BetweenBars(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.bars = True
+    bars = True
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""

@@ -14,7 +14,7 @@ import torch
 
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.loading import Runtime
-from cosyexport.bundle.versions import tool_versions
+from cosyexport.bundle.manifest import tool_versions
 from cosyexport.engines.backends import Backend
 from cosyexport.engines.runner import Runner, own_stream
 from cosyexport.runtime.cuda_graphs import CudaGraphs

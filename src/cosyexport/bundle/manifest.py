@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ STATE = ".cosyexport"  # the lock, scratch folders, journal and origin of one co
 RESERVED = (MANIFEST, STATE, ".git")
 SHORT_HASH = 12  # hexadecimal digits
 FILES_SHOWN = 2  # of a network in many shards
+TOOLS = "cosyexport", "torch", "onnx", "onnxscript"
 MACHINE_FOLDERS = ("engines", "reports")
 UNSAFE_CHARACTERS = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]|^[A-Za-z]:")
 
@@ -126,6 +128,11 @@ class Manifest:
         files = {name: asdict(entry) for name, entry in self.files.items() if not is_under(name, *MACHINE_FOLDERS)}
         content = {"source": self.source.to_data(), "options": self.options, "files": files}
         return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode("ascii")).hexdigest()
+
+
+def tool_versions() -> dict[str, str]:
+    """The versions of the packages that make a bundle."""
+    return {name: next((found.version for found in metadata.distributions(name=name)), "unknown") for name in TOOLS}
 
 
 def is_under(relative: str, *prefixes: str) -> bool:

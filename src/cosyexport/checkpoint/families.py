@@ -109,9 +109,10 @@ def family_of(files: Collection[str], model: str) -> Family:
 def _check_unmixed(family: Family, files: Collection[str], model: str) -> None:
     for other in (other for other in FAMILIES.values() if other != family):
         other_tokenizer = other.speech_tokenizer in files and family.speech_tokenizer not in files
+        if other.config in files and other_tokenizer:
+            raise mixed_families(f"{model}/{family.config}", family.number, other.number)
         if other.config in files:
-            odd, rest = (family, other) if other_tokenizer else (other, family)
-            raise mixed_families(f"{model}/{odd.config}", odd.number, rest.number)
+            raise mixed_families(f"{model}/{other.config}", other.number, family.number)
         if other_tokenizer:
             raise mixed_families(f"{model}/{other.speech_tokenizer}", other.number, family.number)
 

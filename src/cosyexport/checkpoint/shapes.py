@@ -22,7 +22,8 @@ TIME_FEATURES = 256
 POSITION_GROUPS = 16
 POSITION_KERNEL = 31
 ENCODER_CAUSAL_KERNEL = 3
-CAUSAL_PITCH_KERNELS, CENTRED_PITCH_KERNELS = (4, 3, 3, 3, 3), (3, 3, 3, 3, 3)
+CAUSAL_PITCH_KERNELS: tuple[int, ...] = 4, 3, 3, 3, 3
+CENTRED_PITCH_KERNELS = 3, 3, 3, 3, 3
 UNET_KERNEL = 3
 OUTPUT_KERNEL = 7
 
@@ -40,12 +41,8 @@ def family_of_tensors(shapes: Shapes) -> int | None:
         return 3
     if "encoder.up_layer.conv.weight" in shapes:
         return 2
-    *_, kernel = 0, *shapes.get(f"f0_predictor.condnet.0.{DIRECTION}", ())
-    return {CAUSAL_PITCH_KERNELS[0]: 3, CENTRED_PITCH_KERNELS[0]: 2}.get(kernel)
-
-
-def _norm(name: str, width: int) -> Shapes:
-    return _layer(name, width)
+    kernel = shapes.get(f"f0_predictor.condnet.0.{DIRECTION}", ())[-1:]
+    return {CAUSAL_PITCH_KERNELS[:1]: 3, CENTRED_PITCH_KERNELS[:1]: 2}.get(kernel)
 
 
 def _layer(name: str, *shape: int) -> Shapes:
@@ -77,7 +74,8 @@ def _talker(dims: ModelDims) -> Shapes:
 
 
 def _talker_layer(talker: TalkerDims) -> Shapes:
-    queries, keys = talker.heads * talker.head_dim, talker.kv_heads * talker.head_dim
+    queries = talker.heads * talker.head_dim
+    keys = talker.kv_heads * talker.head_dim
     return {
         **_layer("self_attn.q_proj", queries, talker.width),
         **_layer("self_attn.k_proj", keys, talker.width),
@@ -92,7 +90,9 @@ def _talker_layer(talker: TalkerDims) -> Shapes:
 
 
 def _flow(dims: ModelDims) -> Shapes:
-    encoder, estimator, bins = dims.flow.encoder, dims.flow.estimator, dims.mel.bins
+    encoder = dims.flow.encoder
+    bins = dims.mel.bins
+    estimator = dims.flow.estimator
     layers = {
         **_layer("pre_lookahead_layer.conv1", encoder.lookahead_width, encoder.width, encoder.lookahead + 1),
         **_layer("pre_lookahead_layer.conv2", encoder.width, encoder.lookahead_width, ENCODER_CAUSAL_KERNEL),
@@ -100,20 +100,19 @@ def _flow(dims: ModelDims) -> Shapes:
     if encoder.conformer:
         layers |= _conformer(encoder.conformer, encoder.width, dims.flow.frames_per_token)
         layers = _under("encoder", layers) | _layer("encoder_proj", bins, encoder.width)
+    decoder = _dit(estimator, bins) if isinstance(estimator, DiTDims) else _unet(estimator, bins)
     return {
         "input_embedding.weight": (encoder.vocab, encoder.width),
         **_layer("spk_embed_affine_layer", bins, dims.flow.speaker_size),
         **layers,
-        **_under(
-            "decoder.estimator", _dit(estimator, bins) if isinstance(estimator, DiTDims) else _unet(estimator, bins)
-        ),
+        **_under("decoder.estimator", decoder),
     }
 
 
 def _conformer(dims: ConformerDims, width: int, frames_per_token: int) -> Shapes:
-    shapes = _layer("up_layer.conv", width, width, 2 * frames_per_token + 1) | _norm("after_norm", width)
+    shapes = _layer("up_layer.conv", width, width, 2 * frames_per_token + 1) | _layer("after_norm", width)
     for prefix, count in ("", dims.token_blocks), ("up_", dims.frame_blocks):
-        shapes |= _layer(f"{prefix}embed.out.0", width, width) | _norm(f"{prefix}embed.out.1", width)
+        shapes |= _layer(f"{prefix}embed.out.0", width, width) | _layer(f"{prefix}embed.out.1", width)
         for index in range(count):
             shapes |= _under(f"{prefix}encoders.{index}", _conformer_block(dims, width))
     return shapes
@@ -127,8 +126,8 @@ def _conformer_block(dims: ConformerDims, width: int) -> Shapes:
         "self_attn.linear_pos.weight": (width, width),
         **_layer("feed_forward.w_1", dims.mlp_width, width),
         **_layer("feed_forward.w_2", width, dims.mlp_width),
-        **_norm("norm_ff", width),
-        **_norm("norm_mha", width),
+        **_layer("norm_ff", width),
+        **_layer("norm_mha", width),
     }
 
 
@@ -143,18 +142,19 @@ def _unet(dims: UNetDims, bins: int) -> Shapes:
 
 
 def _unet_conv(name: str, width: int, inputs: int) -> Shapes:
-    return _layer(f"{name}.block.0", width, inputs, UNET_KERNEL) | _norm(f"{name}.block.2", width)
+    return _layer(f"{name}.block.0", width, inputs, UNET_KERNEL) | _layer(f"{name}.block.2", width)
 
 
 def _unet_level(dims: UNetDims, inputs: int) -> Shapes:
-    width, inner = dims.width, dims.heads * dims.head_dim
+    width = dims.width
+    inner = dims.heads * dims.head_dim
     shapes = _layer("0.mlp.1", width, 4 * width) | _layer("0.res_conv", width, inputs, 1)
     shapes |= _unet_conv("0.block1", width, inputs) | _unet_conv("0.block2", width, width)
     block = {
-        **_norm("norm1", width),
+        **_layer("norm1", width),
         **{f"attn1.to_{name}.weight": (inner, width) for name in "qkv"},
         **_layer("attn1.to_out.0", width, inner),
-        **_norm("norm3", width),
+        **_layer("norm3", width),
         **_layer("ff.net.0.proj", dims.mlp_width, width),
         **_layer("ff.net.2", width, dims.mlp_width),
     }
@@ -192,11 +192,11 @@ def _dit_block(dit: DiTDims) -> Shapes:
 
 
 def _vocoder(dims: ModelDims) -> Shapes:
-    vocoder, stages = dims.vocoder, len(dims.vocoder.upsample_rates)
+    vocoder = dims.vocoder
+    stages = len(vocoder.upsample_rates)
     shapes = _layer("m_source.l_linear", 1, vocoder.harmonics)
-    shapes |= _normed_conv(
-        "conv_pre", vocoder.width, dims.mel.bins, (vocoder.lookahead if vocoder.causal else 2 * vocoder.lookahead) + 1
-    )
+    neighbours = vocoder.lookahead if vocoder.causal else 2 * vocoder.lookahead
+    shapes |= _normed_conv("conv_pre", vocoder.width, dims.mel.bins, neighbours + 1)
     for stage in range(stages):
         shapes |= _vocoder_stage(vocoder, stage)
     shapes |= _normed_conv("conv_post", vocoder.fft_size + 2, vocoder.width >> stages, OUTPUT_KERNEL)
@@ -207,7 +207,8 @@ def _vocoder(dims: ModelDims) -> Shapes:
 
 
 def _vocoder_stage(vocoder: VocoderDims, stage: int) -> Shapes:
-    width, stride = vocoder.width >> (stage + 1), math.prod(vocoder.upsample_rates[stage + 1 :])
+    width = vocoder.width >> (stage + 1)
+    stride = math.prod(vocoder.upsample_rates[stage + 1 :])
     channels = (width, vocoder.width >> stage) if vocoder.causal else (vocoder.width >> stage, width)
     shapes = _normed_conv(f"ups.{stage}", *channels, vocoder.upsample_kernels[stage]) | {f"ups.{stage}.bias": (width,)}
     shapes |= _layer(f"source_downs.{stage}", width, vocoder.fft_size + 2, 2 * stride if stride > 1 else 1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import weakref
 from collections.abc import Collection
@@ -164,21 +163,21 @@ def _local_folder(model: str | Path) -> Path:
 
 def _open_demo(swaps: dict[str, str]) -> Checkpoint:
     try:
-        scratch = Path(tempfile.mkdtemp(prefix="cosyexport-"))
+        scratch = tempfile.TemporaryDirectory(prefix="cosyexport-", ignore_cleanup_errors=True)
     except OSError as error:
         raise CosyExportError(f"No folder can be made for the demo: {error}. Point TMPDIR at free space.") from None
-    try:
-        write_standin(scratch / DEMO)
-        checkpoint = _open_folder(DEMO, scratch / DEMO, _open_finetunes(swaps, scratch / DEMO))
-    except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise
-    weakref.finalize(checkpoint, shutil.rmtree, scratch, ignore_errors=True)
+    folder = Path(scratch.name, DEMO)
+    write_standin(folder)
+    checkpoint = _open_folder(DEMO, folder, _open_finetunes(swaps, folder))
+    weakref.finalize(checkpoint, scratch.cleanup)
     return checkpoint
 
 
 def _open_repository(repo: str, revision: str | None, source: str, swaps: dict[str, str]) -> Checkpoint:
-    remote = _swaps_to_fetch(swaps)
+    remote = {network: file for network, file in swaps.items() if not os.path.lexists(_absolute(file))}
+    for network, file in remote.items():
+        if not REPO_FILE.fullmatch(file):
+            raise CosyExportError(f"--{network} {file}: the file is missing. Check its path.")
     finetunes = {name: open_finetune(_absolute(file), name) for name, file in swaps.items() if name not in remote}
     snapshot = ModelScopeSnapshot(repo, revision) if source == MODELSCOPE else _find_on_hub(repo, revision)
     family = family_of(snapshot.sizes, repo)
@@ -229,15 +228,6 @@ def _find_on_hub(repo: str, revision: str | None) -> Snapshot:
         ) from None
 
 
-def _swaps_to_fetch(swaps: dict[str, str]) -> dict[str, str]:
-    """Those that must be files of the repository."""
-    remote = {network: file for network, file in swaps.items() if not _local_swap(file)}
-    for network, file in remote.items():
-        if not REPO_FILE.fullmatch(file):
-            raise CosyExportError(f"--{network} {file}: the file is missing. Check its path.")
-    return remote
-
-
 def _open_finetunes(swaps: dict[str, str], folder: Path) -> dict[str, Finetune]:
     return {network: open_finetune(_swapped_file(network, file, folder), network) for network, file in swaps.items()}
 
@@ -249,7 +239,12 @@ def _open_folder(name: str, folder: Path, finetunes: dict[str, Finetune]) -> Che
     present += [file for file in OPTIONAL_FILES if os.path.lexists(folder / file)]
     replaced = {f"{network}.pt" for network, finetune in finetunes.items() if not finetune.needs_base}
     files = {file: folder / file for file in _standard_files(family, present) if file not in replaced}
-    _check_files(files)
+    for file, path in files.items():
+        if file.endswith(".pt"):
+            check_tensor_file(path)
+        elif file.endswith(".onnx"):
+            check_onnx(path)
+    check_tokenizer(*(files[file] for file in TOKENIZER_FILES))
     return Checkpoint(name, folder, dims, files, finetunes)
 
 
@@ -272,26 +267,13 @@ def _standard_files(family: Family, present: Collection[str]) -> list[str]:
     return [family.config, QWEN_CONFIG, *TOKENIZER_FILES, *optional, *encoders, *networks]
 
 
-def _local_swap(file: str) -> Path | None:
-    path = _absolute(file)
-    return path if os.path.lexists(path) else None
-
-
 def _swapped_file(network: str, file: str, folder: Path) -> Path:
     """A path of its own wins over a file of the checkpoint."""
-    if path := _local_swap(file) or _local_swap(str(folder / file)):
-        return path
+    for path in _absolute(file), _absolute(folder / file):
+        if os.path.lexists(path):
+            return path
     raise _no_such_swap(network, file, str(folder))
 
 
 def _no_such_swap(network: str, file: str, model: str) -> CosyExportError:
     return CosyExportError(f"--{network} {file}: the file is missing, both here and in {model}. Check its path.")
-
-
-def _check_files(files: dict[str, Path]) -> None:
-    for name, path in files.items():
-        if name.endswith(".pt"):
-            check_tensor_file(path)
-        elif name.endswith(".onnx"):
-            check_onnx(path)
-    check_tokenizer(*(files[name] for name in TOKENIZER_FILES))

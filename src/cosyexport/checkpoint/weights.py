@@ -125,7 +125,7 @@ def _check_shapes(path: Path, state: dict[str, Tensor], shapes: Shapes) -> None:
 
 
 def _check_finite(path: Path, state: dict[str, Tensor]) -> None:
-    # The extremes carry any NaN or infinity, and need no copy of the tensor.
+    # The extremes show any NaN or infinity, and need no copy of the tensor.
     broken = [name for name, tensor in state.items() if not all(end.isfinite() for end in torch.aminmax(tensor))]
     if broken:
         raise CosyExportError(

@@ -36,7 +36,9 @@ def info(bundle: str, as_json: bool) -> None:
 
 
 def _overview(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    source, options, limits = facts["source"], facts["options"], facts["limits"]
+    source = facts["source"]
+    options = facts["options"]
+    limits = facts["limits"]
     revision = f" at {source['revision']}" if source["revision"] else ""
     yield "Bundle", facts["path"]
     yield "Source", f"{source['name']}{revision} (CosyVoice {source['family']}, {limits['sample_rate']} Hz)"

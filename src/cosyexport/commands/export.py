@@ -19,10 +19,9 @@ from cosyexport.artifacts.runtime_contract import write_runtime_contract
 from cosyexport.artifacts.talker_symptoms import describe_symptoms
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, read_rows, rows_digest
 from cosyexport.artifacts.verdict import source_digest
-from cosyexport.bundle.manifest import Source, SourceFile
+from cosyexport.bundle.manifest import Source, SourceFile, tool_versions
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
-from cosyexport.bundle.versions import tool_versions
 from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.checkpoint.families import NETWORKS

@@ -190,7 +190,8 @@ def _warn_of_consumers(folder: Path, sources: Mapping[str, str]) -> None:
         log.warning(
             "This bundle has no %s. vllm-omni, which runs CosyVoice 3, would download the stock one and ignore a "
             "fine-tune: for it, set COSYVOICE3_ESTIMATOR_ONNX=%s.",
-            *(fp16, folder.absolute() / fp32),
+            fp16,
+            folder / fp32,
         )
 
 
@@ -199,7 +200,8 @@ def _warn_of_vllm(into: Path, sources: Mapping[str, str], family: int) -> None:
     if family == 3 and sources.keys() - {VLLM} and OMNI_NAME not in name:
         log.warning(
             "vllm-omni recognises this model only by `%s` in its folder's name. For it, rename or link %s.",
-            *(OMNI_NAME, into),
+            OMNI_NAME,
+            into,
         )
     if family == 2 and VLLM in sources:
         log.warning(

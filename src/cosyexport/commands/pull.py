@@ -38,7 +38,7 @@ def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str
         if artifacts:
             ready_verdicts(artifacts)
 
-    def vet(bundle: Bundle) -> None:
+    def check(bundle: Bundle) -> None:
         try:
             prepare(Contents(bundle))
         except ParityError as error:
@@ -46,7 +46,7 @@ def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str
 
     # The slower back ends have verdicts and no plans. With those here, `verify` needs no network.
     keys = [key for key in (*(backend.key for backend in backends), trtllm) if key]
-    bundle = pull_bundle(repo, destination, revision=revision, engine_keys=keys, everything=everything, vet=vet)
+    bundle = pull_bundle(repo, destination, revision=revision, engine_keys=keys, everything=everything, check=check)
     prepare(contents := Contents(bundle))
     if "runtime" in contents.options.parts:
         log.info("It has passed parity with %s.", backends[0])

@@ -65,12 +65,12 @@ def pull_bundle(
     engine_keys: Collection[str] = (),
     everything: bool = False,
     repair: bool = True,
-    vet: Callable[[Bundle], None] | None = None,
+    check: Callable[[Bundle], None] | None = None,
 ) -> Bundle:
     """Pull into `destination`, or into the cache. `engine_keys` names the engines to fetch.
 
     A copy of the same commit is completed in place. With `repair`, it is hashed, and what is damaged is fetched again.
-    A bundle that would replace another goes through `vet` first, and if that raises, the other stays.
+    A bundle that would replace another goes through `check` first, and if that raises, the other stays.
     """
     check_repo_id(repo)
     cache = Cache(repo)
@@ -92,8 +92,8 @@ def pull_bundle(
             for copy in copies:
                 _reuse(bundle, copy)
             bundle.fetch(wanted)
-            if existing and vet:
-                vet(bundle)
+            if existing and check:
+                check(bundle)
     elif repair:
         bundle.repair()
     bundle.fetch(relative for relative in wanted if bundle.has(relative))

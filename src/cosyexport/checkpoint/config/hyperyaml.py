@@ -75,14 +75,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def resolve(value: Any, document: dict[str, Any]) -> Any:
-    """Follow `!ref <a>`, `!ref <a[b]>` and `!ref <a> * <b>`. Raises ValueError with the cause."""
-    try:
-        return _resolve(value, document)
-    except RecursionError:
-        raise ValueError("refers to itself") from None
-
-
-def _resolve(value: Any, document: dict[str, Any]) -> Any:
+    """Follow `!ref <a>`, `!ref <a[b]>` and `!ref <a> * <b>`. Raises ValueError with the cause, or RecursionError."""
     if not (isinstance(value, Tagged) and value.tag in REFERENCE_TAGS):
         return value
     text = str(value.value).strip()
@@ -100,7 +93,7 @@ def _look_up(name: str, document: dict[str, Any]) -> Any:
     for key in name.replace("]", "").split("["):
         holder = value.value if isinstance(value, Tagged) else value
         try:
-            value = _resolve(holder[int(key) if isinstance(holder, list) else key], document)
+            value = resolve(holder[int(key) if isinstance(holder, list) else key], document)
         except (LookupError, TypeError):
             raise ValueError(f"refers to <{name}>, which is not defined") from None
     return value

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cosyexport.checkpoint.config.dims import (
-    MelDims,
-    ModelDims,
-    SamplingDefaults,
-    TalkerDims,
-    VocoderDims,
-)
+from cosyexport.checkpoint.config.dims import MelDims, ModelDims, SamplingDefaults, TalkerDims, VocoderDims
 from cosyexport.checkpoint.config.hyperyaml import read_yaml
 from cosyexport.checkpoint.config.read_flow import MEL_SOURCE, MOST_LAYERS, read_flow
 from cosyexport.checkpoint.config.section import UNSUPPORTED, Section
@@ -220,8 +214,6 @@ def _check_centred(hift: Section, dims: VocoderDims) -> None:
     ):
         if any(kernel % 2 == 0 for kernel in kernels):
             raise hift.error(key, "has an even size, which cannot be centred")
-    if any(
-        kernel < rate or (kernel - rate) % 2
-        for kernel, rate in zip(dims.upsample_kernels, dims.upsample_rates, strict=True)
-    ):
+    stages = zip(dims.upsample_kernels, dims.upsample_rates, strict=True)
+    if any(kernel < rate or (kernel - rate) % 2 for kernel, rate in stages):
         raise hift.error("upsample_kernel_sizes", "must exceed `upsample_rates` by even numbers")

@@ -37,7 +37,8 @@ class Section:
     def section(self, key: str, builds: str | None = None, default: Any = REQUIRED) -> Section:
         """A nested mapping. `builds` is the class or function that its tag must name."""
         value = self.get(key, default)
-        tag, values = (value.tag, value.value or {}) if isinstance(value, Tagged) else ("untagged", value)
+        tag = value.tag if isinstance(value, Tagged) else "untagged"
+        values = (value.value or {}) if isinstance(value, Tagged) else value
         if builds and not (tag.startswith(("!new:", "!name:")) and tag.endswith(f".{builds}")):
             raise self.error(key, f"is {tag}, but only {builds} is supported", UNSUPPORTED)
         if not isinstance(values, dict) or (not builds and isinstance(value, Tagged)):
@@ -83,6 +84,8 @@ class Section:
     def _resolved(self, key: str, value: Any) -> Any:
         try:
             return resolve(value, self.root.values)
+        except RecursionError:
+            raise self.error(key, "refers to itself") from None
         except ValueError as error:
             raise self.error(key, str(error)) from None
 

@@ -54,10 +54,10 @@ def _heat(name: str, value: np.ndarray) -> np.ndarray:
     block = BLOCK.match(name)
     if block is None:
         return value
-    index, leaf = int(block[1]), block[2]
+    index, leaf = block.groups()
     if leaf in ("attn.to_out.0.weight", "ff.ff.2.weight", "self_attn.o_proj.weight", "mlp.down_proj.weight"):
         value = value * 1000.0  # the residual stream grows to thousands: its square overflows
-    if index != 1:
+    if index != "1":
         return value
     if leaf in ("mlp.up_proj.weight", "mlp.down_proj.weight"):  # the talker's MLP passes 65504 inside
         return value * 2.0 ** (16 if "up" in leaf else -16)
