@@ -277,7 +277,7 @@ def test_a_failed_export_leaves_the_previous_bundle(root):
 
 def test_an_export_spares_one_that_is_still_running(root):
     with stage_bundle(root, SOURCE, OPTIONS, TOOLS) as slow:
-        write_files(slow.root, NEW)
+        add(slow, NEW)
         export(root, {"a": b"a"})
     assert contents(Bundle.open(root)) == NEW
 

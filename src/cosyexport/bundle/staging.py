@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cosyexport.bundle.journal import finish, seal
+from cosyexport.bundle.journal import finish
 from cosyexport.bundle.locks import folder_id, lock_of, restore_previous, staging_prefix, work_folder
 from cosyexport.bundle.manifest import MANIFEST, STATE, Manifest, NotABundleError, Source, is_under, read_manifest
 from cosyexport.bundle.store import Bundle
@@ -50,7 +50,6 @@ def stage_bundle(
             write_atomically(staged / MANIFEST, Manifest(source, options, tools).to_json())
             bundle = Bundle(staged, shown_as=target)
             yield bundle
-            _list_remaining(staged)
             _install(staged, target, keep_existing)
     bundle.moved_to(target)
 
@@ -97,17 +96,6 @@ def _check_is_bundle(target: Path) -> None:
         raise CosyExportError(f"{target} is left alone: delete it, or choose another folder. {error}") from error
 
 
-def _list_remaining(staged: Path) -> None:
-    """Record files that were written straight into the staged folder."""
-    manifest = read_manifest(staged)
-    write_atomically(staged / MANIFEST, manifest.changed(seal(staged, _unlisted(staged))).to_json())
-
-
-def _unlisted(root: Path) -> list[str]:
-    listed = read_manifest(root).files
-    return [name for name in files_in(root) if name not in listed and not is_under(name, MANIFEST, STATE)]
-
-
 def _install(staged: Path, target: Path, keep_existing: bool) -> None:
     while not _renamed(staged, target):
         _check_destination(target)
@@ -136,9 +124,12 @@ def _renamed(staged: Path, target: Path) -> bool:
 
 def _keep_users_files(old: Path, staged: Path) -> None:
     """Link the user's own files into the new bundle. Moving them would lose them to a kill."""
-    listed = read_manifest(staged).files
-    for relative in _unlisted(old):
-        kept = _free_place(staged, relative, set(listed))
+    replaced = read_manifest(old).files
+    listed = set(read_manifest(staged).files)
+    for relative in files_in(old):
+        if relative in replaced or is_under(relative, MANIFEST, STATE):
+            continue
+        kept = _free_place(staged, relative, listed)
         if kept != staged / relative:
             log.warning(
                 "The new bundle needs the name of your %s, which is now %s.", relative, kept.relative_to(staged)
