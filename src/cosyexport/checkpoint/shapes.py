@@ -46,6 +46,7 @@ def family_of_tensors(shapes: Shapes) -> int | None:
 
 
 def _layer(name: str, *shape: int) -> Shapes:
+    """A norm (width), a linear layer (outputs, inputs) or a convolution (outputs, inputs, kernel)."""
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
 
