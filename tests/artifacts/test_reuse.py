@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,12 +14,15 @@ from cosyexport.artifacts.kinds.graph import Graph
 from cosyexport.artifacts.settle import settle
 from cosyexport.artifacts.utterances import BUILT_IN, rows_digest
 from cosyexport.commands import export
-from cosyexport.commands.reuse import keep_exports, unchanged_networks
+from cosyexport.commands.reuse import keep_engines, keep_exports, unchanged_networks
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_trials")]
 OPTIONS = "--only", "runtime", "--max-frames", 500, "--max-batch", 4, "--max-context", 1024, "--device", "cpu"
-UTTERANCES = rows_digest(BUILT_IN)
+
+
+def stems(contents, folder):
+    return {name.rpartition("/")[2].split(".")[0] for name in contents.bundle.listed(folder)}
 
 
 def as_of_today(bundle, folder):
@@ -26,7 +30,7 @@ def as_of_today(bundle, folder):
     contents = copy_of(bundle, folder)
     contents.bundle.remove(["estimator", "cases/estimator.safetensors"])
     index = contents.bundle.read_json("cases/index.json")
-    contents.bundle.write_json("cases/index.json", index | {"utterances_sha256": UTTERANCES})
+    contents.bundle.write_json("cases/index.json", index | {"utterances_sha256": rows_digest(BUILT_IN)})
     manifest = json.loads((folder / "manifest.json").read_bytes())
     (folder / "manifest.json").write_text(json.dumps(manifest | {"tools": export.exporter_versions()}))
     return Contents.open(folder)
@@ -67,12 +71,69 @@ def test_a_new_talker_leaves_the_flow_and_the_vocoder_alone(old, tiny_folder, tm
 
 
 def test_other_weights_utterances_or_exporter_are_a_change(old, new):
-    assert unchanged_networks(old, new, UTTERANCES) == ["llm", "flow", "hift"]
-    assert unchanged_networks(old, new, rows_digest(BUILT_IN[:2])) == []
+    assert unchanged_networks(old, new, BUILT_IN) == ["llm", "flow", "hift"]
+    assert unchanged_networks(old, new, BUILT_IN[:2]) == []
     new.bundle.write_json("weights/flow.safetensors", "other weights")
-    assert unchanged_networks(old, new, UTTERANCES) == ["llm", "hift"]
+    assert unchanged_networks(old, new, BUILT_IN) == ["llm", "hift"]
+    new.bundle.write_json("frontend/tokenizer.json", "other tags")
+    assert unchanged_networks(old, new, BUILT_IN) == ["hift"]
     new.bundle.manifest.tools["exporter"] = "another"
-    assert unchanged_networks(old, new, UTTERANCES) == []
+    assert unchanged_networks(old, new, BUILT_IN) == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "unchanged"), [("max_context", ["flow", "hift"]), ("max_frames", ["llm"]), ("max_batch", [])]
+)
+def test_a_limit_changes_only_the_networks_that_it_bounds(old, new, limit, unchanged):
+    new.options = replace(new.options, limits=replace(new.options.limits, **{limit: 200}))
+    assert unchanged_networks(old, new, BUILT_IN) == unchanged
+
+
+@pytest.mark.parametrize("file", ["voices/demo.safetensors", "speaker_encoder.onnx"])
+def test_what_makes_the_cases_voices_is_an_input(old, new, file):
+    rows = [replace(BUILT_IN[1], voice="demo")]
+    old.cases.utterances_sha256 = rows_digest(rows)
+    new.bundle.write_json("frontend/voices/unused.safetensors", "a new voice")
+    assert unchanged_networks(old, new, rows) == ["llm", "flow", "hift"]
+    new.bundle.write_json(f"frontend/{file}", "another")
+    assert unchanged_networks(old, new, rows) == []
+
+
+def test_another_precision_keeps_what_is_float32_in_both(old, new):
+    new.options = replace(new.options, precision="fp32")
+    new.bundle.remove(["graphs", "engines"])
+    keep_exports(old, new, unchanged_networks(old, new, BUILT_IN))
+    keep_engines(old, new)
+    assert stems(new, "graphs") == stems(new, "engines") == {"encoder", "pitch", "source"}
+
+
+def test_a_new_talker_keeps_every_other_verdict_of_a_gpu(fp16_bundle, tmp_path):
+    old, new = (copy_of(fp16_bundle, tmp_path / name) for name in ("old", "new"))
+    new.options = replace(new.options, parts=("runtime", "estimator"))
+    verdict = old.bundle.read_json(old.bundle.listed("engines")[0])
+    only_on_a_gpu = {"flow-fused", "vocoder-fused", "speaker_encoder", "speech_tokenizer"}
+    for name in *only_on_a_gpu, "talker-fused":
+        old.bundle.write_json(f"engines/gpu/{name}.json", verdict)
+    for name in "speaker_encoder.fp32.plan", "speaker_encoder.fp32.kernels", "talker.fp16.kernels":
+        old.bundle.write_json(f"engines/gpu/{name}", name)
+    (old.bundle.root / "engines/gpu/speaker_encoder.fp32.kernels").unlink()
+    old = Contents.open(old.bundle.root)
+    new.bundle.remove(["graphs", "estimator", "engines"])
+    keep_exports(old, new, ["flow", "hift"])
+    keep_engines(old, new)
+    lost = {name.rpartition("/")[2] for name in old.bundle.listed("engines") if not new.bundle.has(name)}
+    assert lost == {"talker.json", "talker-fused.json", "pipeline.json", "speaker_encoder.fp32.kernels"}
+    assert new.bundle.listed("estimator") == old.bundle.listed("estimator") != []
+
+
+def test_an_estimator_that_failed_is_exported_again(fp16_bundle, tmp_path):
+    old, new = (copy_of(fp16_bundle, tmp_path / name) for name in ("old", "new"))
+    new.options = replace(new.options, parts=("estimator",))
+    (file,) = (name for name in old.bundle.listed("engines") if name.endswith("estimator.fp32.json"))
+    old.bundle.write_json(file, old.bundle.read_json(file) | {"passed": False})
+    new.bundle.remove("estimator")
+    keep_exports(old, new, ["flow"])
+    assert new.bundle.listed("estimator") == [name for name in old.bundle.listed("estimator") if "fp16" in name]
 
 
 def test_a_damaged_graph_is_not_kept(old, new):

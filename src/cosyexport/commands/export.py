@@ -17,7 +17,7 @@ from cosyexport.artifacts.contents import CONFIG, EMBEDDINGS, Contents, Options,
 from cosyexport.artifacts.kinds.estimator import warn_of_stock_estimator
 from cosyexport.artifacts.runtime_contract import write_runtime_contract
 from cosyexport.artifacts.talker_symptoms import describe_symptoms
-from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, read_rows, rows_digest
+from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT, read_rows
 from cosyexport.artifacts.verdict import source_digest
 from cosyexport.bundle.manifest import Source, SourceFile, tool_versions
 from cosyexport.bundle.staging import stage_bundle
@@ -72,7 +72,7 @@ def exporting(export: Export) -> Iterator[Contents]:
         _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
         old = open_previous(export.destination)
-        unchanged = unchanged_networks(old, contents, rows_digest(rows))
+        unchanged = unchanged_networks(old, contents, rows)
         kept = make_cases(contents, rows, export.device, old, unchanged, is_trained=not checkpoint.has_standin_talker)
         _tell_of_talker(checkpoint, contents)
         if "runtime" in export.options.parts:

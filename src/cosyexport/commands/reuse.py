@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -10,6 +11,7 @@ from cosyexport.artifacts.contents import Contents, cases_file, weights_file
 from cosyexport.artifacts.kinds.talker_folders import talker_parts
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
 from cosyexport.artifacts.registry import REGISTRY
+from cosyexport.artifacts.utterances import rows_digest
 from cosyexport.artifacts.verdict import read_verdict
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.errors import CosyExportError
@@ -17,8 +19,14 @@ from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
 from cosyexport.profiles.prompt_encoders import PROMPT_ENCODERS, encoder_file
 from cosyexport.progress import log
-from cosyexport.runtime.voices.frontend import TOKENIZER
+from cosyexport.runtime.text.lists.rows import Row
+from cosyexport.runtime.voices.frontend import TOKENIZER, VOICES
+from cosyexport.runtime.voices.named import find_named_voices
 from cosyexport.validators.cases.store import PIPELINE
+
+# What a builder has timed or compiled depends on a graph's shapes and not on its weights, so it outlives the plan.
+BUILD_CACHES = ".timing", ".kernels"
+ENCODER_FILES = {name: f"frontend/{encoder_file(spec)}" for name, spec in PROMPT_ENCODERS.items()}
 
 
 def open_previous(destination: Path) -> Contents | None:
@@ -28,13 +36,19 @@ def open_previous(destination: Path) -> Contents | None:
         return None  # staging the new bundle says why, if the folder is in the way
 
 
-def unchanged_networks(old: Contents | None, new: Contents, utterances_sha256: str) -> list[str]:
+def unchanged_networks(old: Contents | None, new: Contents, rows: Sequence[Row]) -> list[str]:
     """Those whose cases, and so their graphs, would be made from the same things as before."""
     with suppress(CosyExportError):  # what is damaged is made anew
-        if old and old.bundle.manifest.tools == new.bundle.manifest.tools:
-            same = [network for network in NETWORKS if _inputs(old, network) == _inputs(new, network)]
-            return same if same and old.cases.utterances_sha256 == utterances_sha256 else []
+        if old and old.bundle.manifest.tools == new.bundle.manifest.tools and _same_utterances(old, new, rows):
+            return [network for network in NETWORKS if _inputs(old, network) == _inputs(new, network)]
     return []
+
+
+def _same_utterances(old: Contents, new: Contents, rows: Sequence[Row]) -> bool:
+    """The same list, and the same files that make its voices."""
+    named = find_named_voices(new.bundle.root / "frontend" / VOICES)
+    voices = [f"frontend/{VOICES}/{named[row.voice].name}" for row in rows if row.voice in named]
+    return _same(old, new, *ENCODER_FILES.values(), *voices) and old.cases.utterances_sha256 == rows_digest(rows)
 
 
 def _inputs(contents: Contents, network: str) -> object:
@@ -42,41 +56,49 @@ def _inputs(contents: Contents, network: str) -> object:
     dims = contents.dims
     files = contents.bundle.manifest.files
     own = {"llm": (dims.talker, files.get(f"frontend/{TOKENIZER}")), "flow": dims.flow, "hift": dims.vocoder}
-    options = contents.options
-    with_runtime = "runtime" in options.parts
-    return files.get(weights_file(network)), own[network], dims.mel, options.precision, options.limits, with_runtime
+    specs = [spec for spec in contents.declared.values() if spec.weights == network]  # they hold the limits
+    return files.get(weights_file(network)), own[network], dims.mel, specs, "runtime" in contents.options.parts
 
 
 def keep_exports(old: Contents, new: Contents, networks: Collection[str]) -> None:
     """The graphs of those networks, and their files for other runtimes. Their cases have been kept already."""
-    graphs = [name for name, spec in new.specs.items() if spec.weights in networks and not _has_failed(old, name)]
-    kept = [name for name in graphs if _link(old, new, _under(old, f"graphs/{name}."))]
-    parts = [ESTIMATOR] if "flow" in networks and ESTIMATOR in new.options.parts else []
+    exports = {
+        name: _starting(old, f"graphs/{name}.")
+        for name, spec in new.specs.items()
+        if spec.weights in networks and old.ladder(spec) == new.ladder(spec)
+    }
+    if "flow" in networks and ESTIMATOR in new.options.parts:
+        for file in estimator_files(new.options.precision):
+            exports[file.label] = _starting(old, file.path.removesuffix("onnx"))
     if "llm" in networks and old.options.talker_dtype == new.options.talker_dtype:
-        parts += talker_parts(new)
-    kept += [part for part in parts if _link(old, new, old.bundle.listed(part))]
-    if kept:
+        exports |= {part: old.bundle.listed(part) for part in talker_parts(new)}
+    if kept := _link(old, new, {name: files for name, files in exports.items() if not _has_failed(old, name)}):
         log.info("Unchanged, and kept with their cases: %s.", ", ".join(kept))
 
 
 def keep_engines(old: Contents, new: Contents) -> None:
     """Every GPU's plans and verdicts of the files that are the same in both bundles, byte for byte."""
-    graphs = [name for name in new.specs if _same_graph(old, new, name)]
-    names = {*graphs, *(kernels.name for name in graphs if (kernels := REGISTRY[name].kernels))}
-    names |= {name for name, spec in PROMPT_ENCODERS.items() if _same(old, new, f"frontend/{encoder_file(spec)}")}
-    if graphs == list(new.specs) and _same(old, new, cases_file(PIPELINE)):
-        names.add(PIPELINE)
-    if _same(old, new, ESTIMATOR):
-        names |= {file.label for file in estimator_files(new.options.precision)}
-    if _same(old, new, TrtLlmEngine.name) and old.options.limits == new.options.limits:
-        names.add(TrtLlmEngine.name)
-    verdicts = [file for file in _verdict_files(old) if file.stem in names]
-    if kept := {file.stem: None for file in verdicts if _link(old, new, _still_valid(old, new, file))}:
+    names = _same_artifacts(old, new)
+    verdicts = {str(file): _still_valid(old, new, file) for file in _verdict_files(old) if file.stem in names}
+    if kept := dict.fromkeys(PurePosixPath(file).stem for file in _link(old, new, verdicts)):
         log.info("Kept the plans and verdicts of %s.", ", ".join(kept))
-    # What the builder has timed or compiled depends on a graph's shapes and not on its weights, so it still saves time.
-    engines = (f"engines/{key}" for key in new.bundle.manifest.engine_keys())
-    caches = [name for name in old.bundle.manifest.under(*engines) if name.endswith((".timing", ".kernels"))]
-    _link(old, new, [name for name in caches if not new.bundle.has(name)])
+    engines = old.bundle.manifest.under(*(f"engines/{key}" for key in new.bundle.manifest.engine_keys()))
+    _link(old, new, {file: [file] for file in engines if file.endswith(BUILD_CACHES)})
+
+
+def _same_artifacts(old: Contents, new: Contents) -> set[str]:
+    """The names of those that would be built from the same files as before."""
+    graphs = {name for name, spec in new.specs.items() if _same(old, new, *new.graph_files(spec, new.ladder(spec)[0]))}
+    names = graphs | {file.label for file in estimator_files(new.options.precision) if _same(old, new, file.path)}
+    same_limits = old.options.limits == new.options.limits
+    if same_limits and _same(old, new, TrtLlmEngine.name):
+        names.add(TrtLlmEngine.name)
+    if new.specs and old.options.precision == new.options.precision:
+        names |= {kernels.name for name in graphs if (kernels := REGISTRY[name].kernels)}
+        names |= {name for name, file in ENCODER_FILES.items() if _same(old, new, file)}
+        if same_limits and graphs == new.specs.keys() and _same(old, new, cases_file(PIPELINE)):
+            names.add(PIPELINE)
+    return names
 
 
 def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]:
@@ -86,16 +108,18 @@ def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]
         return []
     if file.stem == TrtLlmEngine.name:
         return old.bundle.listed(str(file.parent))
-    own = _under(old, f"{file.parent}/{file.stem}.")
+    own = [name for name in _starting(old, f"{file.parent}/{file.stem}.") if not name.endswith(BUILD_CACHES)]
     if (spec := new.specs.get(file.stem)) is None:
-        return own if old.options.precision == new.options.precision else []
+        return own
     rung = next((rung for rung in new.ladder(spec) if rung.name == verdict.rung), None)
     if rung is None or verdict.profile_sha256 != spec.profile_hash:
+        return []
+    if verdict.stepped_down and old.options.precision != new.options.precision:
         return []
     # A lower rung keeps more of the weights' bits, so equal first rungs do not prove that it is current.
     if rung != new.ladder(spec)[0] and not _same(old, new, weights_file(spec.weights)):
         return []
-    return own + old.graph_files(spec, rung)
+    return own + [name for name in old.graph_files(spec, rung) if not new.bundle.has(name)]
 
 
 def _verdict_files(old: Contents) -> list[PurePosixPath]:
@@ -103,15 +127,9 @@ def _verdict_files(old: Contents) -> list[PurePosixPath]:
     return [PurePosixPath(name) for name in files]
 
 
-def _has_failed(old: Contents, graph: str) -> bool:
-    verdicts = (read_verdict(old.bundle, str(file)) for file in _verdict_files(old) if file.stem == graph)
+def _has_failed(old: Contents, name: str) -> bool:
+    verdicts = (read_verdict(old.bundle, str(file)) for file in _verdict_files(old) if file.stem == name)
     return any(verdict and verdict.passed is False for verdict in verdicts)
-
-
-def _same_graph(old: Contents, new: Contents, name: str) -> bool:
-    spec = new.specs[name]
-    first = new.graph_files(spec, new.ladder(spec)[0])
-    return bool(first) and _same(old, new, *first)
 
 
 def _same(old: Contents, new: Contents, *prefixes: str) -> bool:
@@ -119,19 +137,19 @@ def _same(old: Contents, new: Contents, *prefixes: str) -> bool:
     return bool(files) and files == old.bundle.manifest.under(*prefixes)
 
 
-def _under(contents: Contents, start: str) -> list[str]:
+def _starting(contents: Contents, start: str) -> list[str]:
     return [name for name in contents.bundle.listed() if name.startswith(start)]
 
 
-def _link(old: Contents, new: Contents, files: Iterable[str]) -> bool:
-    """All of the files, each checked by its hash, or none. Nothing is downloaded for it."""
-    files = list(files)
-    if not files or any(map(old.bundle.is_deferred, files)):
-        return False
-    try:
-        old.bundle.check(files)
-    except CosyExportError as error:
-        log.info("This is made anew: %s", error)
-        return False
-    new.bundle.link_from(old.bundle, files)
-    return True
+def _link(old: Contents, new: Contents, groups: Mapping[str, list[str]]) -> list[str]:
+    """Link each group whose files all have their hashes, and return those groups' names. Nothing is downloaded."""
+    files = sorted({file for group in groups.values() for file in group})
+    with ThreadPoolExecutor() as pool:  # there are gigabytes to hash
+        intact = dict(zip(files, pool.map(old.bundle.is_intact, files), strict=True))
+    for file in files:
+        if not intact[file] and not old.bundle.is_deferred(file):
+            log.info("%s is missing or damaged, so it is made anew.", file)
+    kept = [name for name, group in groups.items() if group and all(intact[file] for file in group)]
+    if kept:
+        new.bundle.link_from(old.bundle, [file for name in kept for file in groups[name]])
+    return kept
