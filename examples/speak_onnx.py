@@ -59,26 +59,34 @@ class Model:
         self.graphs = {name: Graph(bundle, declared) for name, declared in self.config["graphs"].items()}
         self.random = np.random.default_rng()
 
-    def prompt(self, text_ids: list[int], voice: Arrays) -> np.ndarray:
+    def split_prefix(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        mark = self.config["text"]["end_of_prompt"]
+        end = ids.index(mark) + 1 if mark in ids else 0
+        return ids[:end], ids[end:]
+
+    def prompt(self, own_prefix: list[int], text_ids: list[int], voice: Arrays) -> np.ndarray:
         """(positions, width). A voice without a transcript gives the talker only the model's prefix."""
-        talker, speech = self.config["talker"], self.embeddings["speech"]
-        has_transcript = voice["text_ids"].size > 0
-        lead = voice["text_ids"].tolist() if has_transcript else self.config["text"]["prefix_ids"]
-        said = voice["tokens"].tolist() if has_transcript else []
-        text = self.embeddings["text"][lead + text_ids]
+        talker = self.config["talker"]
+        speech = self.embeddings["speech"]
+        prefix, transcript = self.split_prefix(voice["text_ids"].tolist() or self.config["text"]["prefix_ids"])
+        said = voice["tokens"].tolist() if voice["text_ids"].size else []
+        text = self.embeddings["text"][(own_prefix or prefix) + transcript + text_ids]
         return np.concatenate([speech[[talker["sos"]]], text, speech[[talker["task"], *said]]])
 
     def talk(self, text: str, voice: Arrays, greedy: int | None) -> list[int]:
-        talker, sampling, graph = self.config["talker"], self.config["sampling"], self.graphs["talker"]
-        text_ids = self.tokenizer.encode(text.strip(), add_special_tokens=False).ids
-        new = self.prompt(text_ids, voice)
+        talker = self.config["talker"]
+        sampling = self.config["sampling"]
+        graph = self.graphs["talker"]
+        own_prefix, text_ids = self.split_prefix(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        new = self.prompt(own_prefix, text_ids, voice)
         fewest = greedy or sampling["min_tokens_per_text_token"] * len(text_ids)
         most = min(greedy or sampling["max_tokens_per_text_token"] * len(text_ids), talker["max_context"] - len(new))
-        if not 0 < fewest <= most:
+        if not (text.strip() and text_ids) or fewest > most:
             raise ValueError("the text is empty, or too long for the talker")
         names = [f"{kind}_{layer}" for layer in range(talker["layers"]) for kind in ("keys", "values")]
         cache = np.zeros((len(names), 1, talker["kv_heads"], len(new) + most, talker["head_dim"]), graph.dtype)
-        tokens, past = [], 0
+        tokens: list[int] = []
+        past = 0
         while len(tokens) < most:
             cached = dict(zip(names, cache, strict=True))
             logits, entries = graph(embeddings=new[None], past=[past], last=[len(new) - 1], **cached)
@@ -90,7 +98,8 @@ class Model:
                 break
             tokens.append(token)
             new = self.embeddings["speech"][[token]]
-        silent, run = set(talker["silent_tokens"]), talker["max_silent_run"]
+        silent = set(talker["silent_tokens"])
+        run = talker["max_silent_run"]
         return [token for n, token in enumerate(tokens) if n < run or not set(tokens[n - run : n + 1]) <= silent]
 
     def sample(self, logits: np.ndarray, tokens: list[int]) -> int:
@@ -108,8 +117,10 @@ class Model:
 
     def mel(self, tokens: list[int], voice: Arrays) -> np.ndarray:
         """(1, bins, frames). The flow continues the voice's own mel, which is then cut off."""
-        flow, tokens = self.config["flow"], voice["tokens"].tolist() + tokens
-        frames, known = len(tokens) * self.config["units"]["frames_per_token"], voice["mel"].shape[1]
+        flow = self.config["flow"]
+        tokens = voice["tokens"].tolist() + tokens
+        frames = len(tokens) * self.config["units"]["frames_per_token"]
+        known = voice["mel"].shape[1]
         if frames > flow["max_frames"]:
             raise ValueError(f"the voice and the speech take {frames} frames, over the limit of {flow['max_frames']}")
         whole = {"lengths": [len(tokens)], "visible": np.full((1, len(tokens)), len(tokens))}
@@ -142,8 +153,13 @@ def main() -> None:
         parser.add_argument(name, type=str if name == "text" else Path)
     parser.add_argument("--greedy", type=int, metavar="N", help="take exactly N argmax tokens")
     arguments = parser.parse_args()
+    if arguments.greedy is not None and arguments.greedy < 1:
+        parser.error("--greedy needs at least one token")
     try:
-        model, voice = Model(arguments.bundle), load_arrays(arguments.voice)
+        voice = load_arrays(arguments.voice)
+        if voice.keys() != {"text_ids", "tokens", "mel", "speaker"}:
+            raise ValueError(f"{arguments.voice} is not a saved voice")
+        model = Model(arguments.bundle)
         audio = model.vocode(model.mel(model.talk(arguments.text, voice, arguments.greedy), voice))
         with arguments.output.open("wb") as output, wave.open(output, "wb") as file:
             file.setparams((1, 2, model.config["units"]["sample_rate"], len(audio), "NONE", ""))

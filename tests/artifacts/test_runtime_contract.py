@@ -48,15 +48,17 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def assert_speaks_as(tts, bundle, voice, folder):
-    expected = tts.speak(TEXT, voice, temperature=0, min_tokens=TOKENS, max_tokens=TOKENS, normalize=False)
-    assert error(spoken(bundle, voice, folder, "--greedy", str(TOKENS)), expected) < 1e-2
+def assert_speaks_as(tts, bundle, voice, folder, text=TEXT):
+    expected = tts.speak(text, voice, temperature=0, min_tokens=TOKENS, max_tokens=TOKENS, normalize=False)
+    assert error(spoken(bundle, voice, folder, "--greedy", str(TOKENS), text=text), expected) < 1e-2
 
 
 @pytest.mark.parametrize("kind", ["zero-shot", "cross-lingual", "speaker vector"])
 def test_the_example_gives_the_synthesizers_audio(tts, fp32_bundle, tmp_path, kind):
     voice = tts.voice(RECORDING, "The rain stopped." if kind == "zero-shot" else None)
-    assert_speaks_as(tts, fp32_bundle, Voice(speaker=voice.speaker) if kind == "speaker vector" else voice, tmp_path)
+    voice = Voice(speaker=voice.speaker) if kind == "speaker vector" else voice
+    own_prefix = "Speak softly.<|endofprompt|>" if kind == "cross-lingual" else ""
+    assert_speaks_as(tts, fp32_bundle, voice, tmp_path, own_prefix + TEXT)
 
 
 def test_the_example_speaks_cosyvoice_2(cosyvoice2_bundle, tmp_path):
