@@ -24,10 +24,23 @@ def convert(tiny_folder):
         {"flow_embedding": VECTOR},
         {"llm_embedding": -VECTOR, "flow_embedding": VECTOR, "prompt_speech_feat": None},
         {"embedding": VECTOR, "speech_token": torch.ones(1, 4)},
+        {"llm_embedding": VECTOR, "flow_embedding": torch.zeros(0, 192)},
+        {"flow_embedding": VECTOR, "prompt_text": [[40]], "flow_prompt_speech_token": torch.zeros(1, 0)},
     ],
 )
 def test_an_entry_without_a_prompt_is_a_speaker_vector(convert, entry):
     assert convert({"anna": entry}) == {"anna": Voice(speaker=VECTOR[0])}
+
+
+def test_a_prompt_may_lack_its_batch_axis_and_have_its_transcript_as_text(convert, tiny_folder):
+    tokens = torch.arange(4)
+    mel = torch.rand(8, 80)
+    ids = torch.tensor([TextTokenizer(source(tiny_folder)[2]).encode("Hello.")])
+    usual = {"flow_prompt_speech_token": tokens[None], "prompt_speech_feat": mel[None], "prompt_text": ids}
+    plain = {"flow_prompt_speech_token": tokens, "prompt_speech_feat": mel, "prompt_text": "Hello."}
+    voices = convert({"usual": usual | {"embedding": VECTOR}, "plain": plain | {"embedding": VECTOR}})
+    assert voices["plain"] == voices["usual"]
+    assert (voices["plain"].mel == mel.T.numpy()).all()
 
 
 def test_an_unusable_entry_does_not_cost_the_others(convert, caplog):

@@ -37,7 +37,7 @@ def convert_speakers(speakers: Any, source: Path, dims: ModelDims, tokenizer: Te
         while name in voices:  # the keys 1 and "1"
             name += "_"
         try:
-            voice = _with_prefix(_convert_speaker(entry, dims), dims, tokenizer)
+            voice = _with_prefix(_convert_speaker(entry, dims, tokenizer), dims, tokenizer)
             check_voice(voice, dims)
             voices[name] = voice
         except (CosyExportError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -50,16 +50,21 @@ def convert_speakers(speakers: Any, source: Path, dims: ModelDims, tokenizer: Te
     return voices
 
 
-def _convert_speaker(entry: Any, dims: ModelDims) -> Voice:
+def _convert_speaker(entry: Any, dims: ModelDims, tokenizer: TextTokenizer) -> Voice:
     if not isinstance(entry, Mapping):
         return Voice(speaker=as_array(entry).ravel())
-    vector = next((key for key in SPEAKER_KEYS if entry.get(key) is not None), "embedding")
-    speaker = as_array(entry[vector]).ravel()
-    if all(entry.get(key) is None for key in PROMPT_KEYS):
+    # The original gives a part that is absent as an empty tensor.
+    given = {key: as_array(entry[key]) for key in (*SPEAKER_KEYS, *PROMPT_KEYS) if entry.get(key) is not None}
+    given = {key: array for key, array in given.items() if array.size}
+    speaker = given[next((key for key in SPEAKER_KEYS if key in given), "embedding")].ravel()
+    if not given.keys() & PROMPT_KEYS:
         return Voice(speaker=speaker)
-    tokens, mel = (as_array(entry[key]) for key in PROMPT_KEYS)
-    voice = aligned_voice(tokens.ravel(), mel[0].T, speaker, dims)
-    return replace(voice, text_ids=as_array(entry.get("prompt_text", ())).ravel())
+    tokens, mel = (given[key] for key in PROMPT_KEYS)
+    voice = aligned_voice(tokens.ravel(), mel.reshape(-1, mel.shape[-1]).T, speaker, dims)
+    transcript = entry.get("prompt_text")
+    if isinstance(transcript, str):
+        transcript = tokenizer.encode(transcript)
+    return voice if transcript is None else replace(voice, text_ids=as_array(transcript).ravel())
 
 
 def aligned_voice(tokens: np.ndarray, mel: np.ndarray, speaker: np.ndarray, dims: ModelDims) -> Voice:
@@ -78,7 +83,8 @@ def _with_prefix(voice: Voice, dims: ModelDims, tokenizer: TextTokenizer) -> Voi
 
 def write_named_voices(voices: Mapping[str, Voice], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    names, renamed = FileNames(), {}
+    names = FileNames()
+    renamed = {}
     for name, voice in voices.items():
         stem = names.claim(name)
         voice.save(folder / (stem + SUFFIX))
