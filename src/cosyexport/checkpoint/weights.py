@@ -56,9 +56,19 @@ def named_tensors(path: Path, loaded: Any) -> dict[str, Tensor]:
         if name in state:
             raise CosyExportError(f"{path} holds the tensor {name} twice, once as {key}. Save one copy of the model.")
         state[name] = value
+    # LoRA scripts give Qwen's embedding a second name one level up, where the original looks for it under PEFT.
+    for name in [name for name in state if _is_second_name(name, state)]:
+        del state[name]
     if not state:
         raise CosyExportError(f"{path} holds no named tensors. Give a file that holds the network's `state_dict()`.")
     return state
+
+
+def _is_second_name(name: str, state: dict[str, Tensor]) -> bool:
+    if "embed_tokens." not in name:
+        return False
+    first = state.get(name.replace("embed_tokens.", "model.embed_tokens."))
+    return first is not None and first.dtype == state[name].dtype and torch.equal(first, state[name])
 
 
 def _plain_name(key: str) -> str:

@@ -36,6 +36,12 @@ def checkpoint_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         )
     if talker := checkpoint.finetunes.get("llm"):
         _check_same_tags(tokenizer, talker.tags(), folder, talker.path)
+        if (count := talker.text_tokens(checkpoint.dims)) and count < size:
+            log.warning(
+                "%s has %d text tokens, but %s has %d, so the talker will misread the last ones. "
+                "Give as MODEL the checkpoint that it was converted from.",
+                *(talker.path, count, folder, size),
+            )
     return tokenizer
 
 

@@ -148,6 +148,34 @@ def test_the_state_dict_of_the_wrapped_qwen_alone_gets_the_rest_from_the_checkpo
     assert_same_logits(open_checkpoint(tiny_folder, llm=tmp_path / "qwen.pt"), talker.logits())
 
 
+def test_a_scripts_own_lora_class_may_keep_the_layer_under_any_name(trained, tiny_folder, tmp_path):
+    _, talker = trained
+    spelled = {"base_model.model.": "", "base_layer": "original_layer", ".default.weight": ""}
+    state = talker.state_dict()
+    for old, new in spelled.items():
+        state = {name.replace(old, new): tensor for name, tensor in state.items()}
+    torch.save(state | {"lora_alpha": 12}, tmp_path / "epoch_3.pt")
+    assert_same_logits(open_checkpoint(tiny_folder, llm=tmp_path / "epoch_3.pt"), talker.logits())
+
+
+def test_the_embedding_may_have_a_second_name(tiny_folder, tmp_path):
+    talker = OriginalTalker(tiny_folder)
+    qwen = talker.llm.model
+    talker.llm.model = adapted(qwen)
+    qwen.embed_tokens = qwen.model.embed_tokens  # scripts do so, because the original looks one level above PEFT's
+    torch.save(talker.state_dict() | {"lora_alpha": 12}, tmp_path / "unmerged.pt")
+    talker.llm.model = talker.llm.model.merge_and_unload()
+    torch.save(talker.state_dict(), tmp_path / "merged.pt")
+    for name in "unmerged.pt", "merged.pt":
+        assert_same_logits(open_checkpoint(tiny_folder, llm=tmp_path / name), talker.logits())
+
+
+def test_a_folder_above_the_weights_or_of_fsdp_shards_is_named(adapter, tiny_folder):
+    assert f"such as {adapter}" in refusal(tiny_folder, llm=adapter.parent)
+    (adapter.parent / "model_world_size_8_rank_0.pt").touch()
+    assert "verl.model_merger" in refusal(tiny_folder, llm=adapter.parent)
+
+
 def test_a_state_dict_with_dora_and_saved_modules_needs_no_base(tiny2_folder, tmp_path):
     talker = OriginalTalker(tiny2_folder)
     state = adapted(talker, use_dora=True, modules_to_save=["llm_decoder"]).state_dict()
@@ -206,8 +234,9 @@ def test_a_config_that_cannot_be_honoured_is_named(adapter, tiny_folder, change,
         (lambda state: {name: state[name] * torch.nan for name in state}, "NaN"),
         (lambda state: state | {f"{QUERY}.lora_A.other.weight": torch.ones(4, 128)}, "several adapters"),
         (lambda state: {name.split("0.self_attn.")[1]: state[name] for name in state if QUERY in name}, "which module"),
+        (lambda state: state | {f"{QUERY}.lora_E": torch.ones(4, 1)}, "kind AdaLoRA"),
     ],
-    ids=["wider", "deeper", "shallower", "saved module", "half", "sharded", "diverged", "two", "ambiguous"],
+    ids=["wider", "deeper", "shallower", "saved module", "half", "sharded", "diverged", "two", "ambiguous", "kind"],
 )
 def test_tensors_that_do_not_fit_are_named(adapter, tiny_folder, change, message):
     save_file(change(load_file(adapter / TENSORS)), adapter / "changed")
@@ -223,7 +252,9 @@ def test_other_kinds_of_peft_are_named(tiny_folder, tmp_path):
     wrapped.save_pretrained(tmp_path / "ia3", save_embedding_layers=False)
     assert "kind IA3" in refusal(tiny_folder, llm=tmp_path / "ia3")
     torch.save({name: tensor for name, tensor in talker.state_dict().items() if "v_proj" in name}, tmp_path / "ia3.pt")
-    assert "another kind than LoRA" in refusal(tiny_folder, llm=tmp_path / "ia3.pt")
+    assert "kind IA3" in refusal(tiny_folder, llm=tmp_path / "ia3.pt")
+    torch.save({f"{QUERY}.base_layer.weight": torch.ones(1), f"{QUERY}.new_kind": torch.ones(1)}, tmp_path / "new.pt")
+    assert "another kind than LoRA" in refusal(tiny_folder, llm=tmp_path / "new.pt")
 
 
 def test_an_adapter_needs_its_own_network_and_both_its_files(adapter, tiny_folder):

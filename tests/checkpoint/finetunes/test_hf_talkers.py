@@ -117,6 +117,10 @@ def test_qwens_own_weights_are_not_a_talker(tiny_folder):
     assert "does not tell the offset" in refusal(tiny_folder, "CosyVoice-BlankEN")
 
 
+def test_the_folder_for_vllm_is_not_a_whole_talker(tiny_folder):
+    assert "only the speech tokens" in refusal(tiny_folder, exported(tiny_folder, "talker-vllm"))
+
+
 def test_the_other_family_is_named(tiny_folder, tiny2_folder, sharded):
     assert "belongs to CosyVoice 2" in refusal(tiny_folder, sharded[tiny2_folder])
     assert "belongs to CosyVoice 3" in refusal(tiny2_folder, sharded[tiny_folder])
@@ -147,6 +151,15 @@ def test_the_talkers_tags_must_have_the_checkpoints_ids(tiny_folder, linked, rew
     rewrite("CosyVoice-BlankEN/tokenizer_config.json", lambda _: _with_tag(tiny_folder))
     with pytest.raises(CosyExportError, match=r"gives <\|endofprompt\|> the id 151646, but .* 151647"):
         checkpoint_tokenizer(replace(checkpoint, folder=linked))
+
+
+def test_metadata_alone_shows_a_talker_with_fewer_tags_than_the_checkpoint(tiny_folder, sharded, tmp_path, caplog):
+    folder = linked_copy(sharded[tiny_folder], tmp_path)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    write_json(folder / "cosyvoice3_metadata.json", {"speech_token_offset": 151923})
+    checkpoint_tokenizer(open_checkpoint(tiny_folder, llm=folder))
+    assert "has 151923 text tokens" in caplog.text
 
 
 def _with_tag(model):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from cosyexport.checkpoint.finetunes.lora_settings import ALPHA_KEYS, SCALE_KEYS
+from cosyexport.checkpoint.finetunes.lora_settings import ALPHA_KEYS, MERGE_IT, SCALE_KEYS
+from cosyexport.checkpoint.weights import listed
 from cosyexport.errors import CosyExportError
 
 WRAPPER = "base_model.model."  # PEFT puts it before the names of the module that it wraps
@@ -21,6 +22,8 @@ ADAPTER_TENSOR = re.compile(
 )
 KEPT_MODULE = re.compile(r"\.(?:modules_to_save(?:\.[^.]+)?|(?:token_adapter\.)?base_layer)(?=\.)")
 REPLACED_MODULE = ".original_module."
+OTHER_KINDS = {".lora_E": "AdaLoRA", ".ia3_l": "IA3", ".hada_w": "LoHa", ".lokr_w": "LoKr"}
+OWN_WRAPPER = re.compile(r"(?P<layer>.+)\.[^.]+\.(?P<leaf>weight|bias)")  # such as `q_proj.original_layer.weight`
 
 
 @dataclass
@@ -53,12 +56,24 @@ class Adapter:
                 f"{path} holds several adapters: {', '.join(sorted(map(str, names)))}. "
                 "Save the one that you want with PEFT's `save_pretrained`, and give its folder."
             )
-        for key in (*ALPHA_KEYS, *SCALE_KEYS):  # saved as a tensor, for each layer or for all
-            shared = adapter.whole.pop(key, None)
-            for name, layer in adapter.layers.items():
-                if (number := adapter.whole.pop(f"{name}.{key}", shared)) is not None:
-                    layer.tensors[key] = number
+        adapter._unwrap_layers()
+        adapter._take_scales()
         return adapter
+
+    def _unwrap_layers(self) -> None:
+        """A script with a LoRA class of its own keeps the adapted layer inside it, under a name of its choice."""
+        for match in filter(None, map(OWN_WRAPPER.fullmatch, list(self.whole))):
+            plain = f"{match['layer']}.{match['leaf']}"
+            if match["layer"] in self.layers and plain not in self.whole:
+                self.whole[plain] = self.whole.pop(match.string)
+
+    def _take_scales(self) -> None:
+        """Those that are saved as tensors, for each layer or for all."""
+        for key in (*ALPHA_KEYS, *SCALE_KEYS):
+            shared = self.whole.pop(key, None)
+            for name, layer in self.layers.items():
+                if (number := self.whole.pop(f"{name}.{key}", shared)) is not None:
+                    layer.tensors[key] = number
 
     @property
     def has_base(self) -> bool:
@@ -99,8 +114,14 @@ class Adapter:
         return self.renamed(*best)
 
 
-def has_adapter(names: Iterable[str]) -> bool:
-    return any(map(ADAPTER_TENSOR.fullmatch, names))
+def check_is_lora(path: Path, names: Collection[str]) -> None:
+    """A state dict has no config that would name its adapter's kind."""
+    for tensor, kind in OTHER_KINDS.items():
+        if any(tensor in name for name in names):
+            raise CosyExportError(f"{path}: an adapter of kind {kind} cannot be merged, only LoRA. {MERGE_IT}")
+    wrapped = [name for name in names if ".base_layer." in name]
+    if wrapped and not any(map(ADAPTER_TENSOR.fullmatch, names)):
+        raise CosyExportError(f"{path} has an adapter of another kind than LoRA around {listed(wrapped)}. {MERGE_IT}")
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:

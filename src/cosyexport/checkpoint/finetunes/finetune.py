@@ -14,10 +14,10 @@ from torch import Tensor
 from cosyexport.checkpoint.added_tokens import DECLARING_FILES, AddedTokens
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.checkpoint.finetunes import hf_talker
-from cosyexport.checkpoint.finetunes.adapter import Adapter, has_adapter
+from cosyexport.checkpoint.finetunes.adapter import Adapter, check_is_lora
 from cosyexport.checkpoint.finetunes.hf_talker import HF_CONFIG, QWEN
 from cosyexport.checkpoint.finetunes.lora import another_base, merge_adapter
-from cosyexport.checkpoint.finetunes.lora_settings import ADAPTER_CONFIG, MERGE_IT, LoraSettings
+from cosyexport.checkpoint.finetunes.lora_settings import ADAPTER_CONFIG, LoraSettings
 from cosyexport.checkpoint.finetunes.speech_offset import FIRST_SPEECH_TOKEN, METADATA, speech_offset
 from cosyexport.checkpoint.integrity import damaged, read_json
 from cosyexport.checkpoint.shapes import TEXT_EMBEDDING, TEXT_HEAD, network_shapes
@@ -69,12 +69,17 @@ class Finetune:
         """The ids of added tokens by the tokenizer that was saved with a talker, if one was."""
         return AddedTokens(self.folder).ids if self._may_have_tokenizer else {}
 
+    def text_tokens(self, dims: ModelDims) -> int | None:
+        """How many a talker in Hugging Face form has before its speech tokens."""
+        return speech_offset(self.folder, dims) if self.is_hf_talker else None
+
     def weights(self, dims: ModelDims, read_base: Callable[[], Weights]) -> Weights:
         """The network under the original's names, checked against the config."""
         state = _read(self.tensor_files)
         if self.has_adapter:
             state = self._merged(Adapter.of(self.path, state), dims, read_base)
         if self.is_hf_talker:
+            hf_talker.check_has_text(self.path, state, dims.talker)
             offset = speech_offset(self.folder, dims)
             if (self.folder / HF_CONFIG).exists():
                 hf_talker.check_hf_config(self.folder / HF_CONFIG, dims.talker)
@@ -125,10 +130,9 @@ def open_finetune(path: Path, network: str) -> Finetune:
     if is_peft_file:
         LoraSettings.of_adapter(files[0].with_name(ADAPTER_CONFIG))  # refuses the other kinds of adapter
     state = _read(files)
+    check_is_lora(path, state)
     adapter = Adapter.of(path, state)
-    is_adapted = is_peft_file or has_adapter(state)
-    if not is_adapted and (wrapped := [name for name in state if ".base_layer." in name]):
-        raise CosyExportError(f"{path} has an adapter of another kind than LoRA around {listed(wrapped)}. {MERGE_IT}")
+    is_adapted = is_peft_file or bool(adapter.layers)
     needs_base = is_adapted and (is_peft_file or not _is_whole_network(adapter, files[0].parent))
     is_hf_talker = hf_talker.EMBEDDING in adapter.whole and not needs_base
     if is_hf_talker and network != "llm":
@@ -166,6 +170,10 @@ def _main_file(folder: Path) -> Path:
         raise CosyExportError(f"{folder / ADAPTER_FILES[0]}: the file is missing. Copy the adapter's folder whole.")
     if shards := sorted(folder.glob("*-of-*.*")):
         raise CosyExportError(f"{folder} has shards, such as {shards[0].name}, but their *{INDEX} is missing. Copy it.")
+    if any(folder.glob("model_world_size_*_rank_*.pt")):
+        raise CosyExportError(f"{folder} holds FSDP shards. Join them with `python -m verl.model_merger merge`.")
+    if inner := sorted(file.parent for name in (*ADAPTER_FILES, *MODEL_FILES) for file in folder.glob(f"*/{name}")):
+        raise CosyExportError(f"{folder} holds no weights itself. Give the folder that you mean, such as {inner[0]}.")
     raise CosyExportError(
         f"{folder} is not a file of weights, and holds no {ADAPTER_FILES[0]}, model.safetensors or {MODEL_FILES[0]}. "
         "Give a file, or the folder of a PEFT adapter, a Hugging Face model or a DeepSpeed checkpoint."

@@ -72,6 +72,14 @@ def joined_tables(weights: dict[str, Tensor], offset: int, rows: int) -> dict[st
     return joined
 
 
+def check_has_text(path: Path, state: dict[str, Tensor], talker: TalkerDims) -> None:
+    if state[EMBEDDING].shape[:1] == (talker.head_size,):
+        raise CosyExportError(
+            f"{path} embeds only the speech tokens, as a folder for vLLM does, so it is not a whole talker. "
+            "Give the llm.pt that it was made from."
+        )
+
+
 def check_hf_config(config: Path, talker: TalkerDims) -> None:
     for name, value in read_qwen_settings(config).items():
         if value != (expected := getattr(talker, name)):
