@@ -50,7 +50,13 @@ READ_OUT = {
     "He earns 1,500 a month.": "He earns one thousand five hundred a month.",
     "We sold 2345 tickets.": "We sold two thousand three hundred and forty five tickets.",
     "We looked in 1500 shops.": "We looked in one thousand five hundred shops.",
+    "My card ends in 4242.": "My card ends in four two four two.",
     # Money and ranges
+    "We are open 9am-5pm or 2-4 pm.": "We are open nine AM to five PM or two to four PM.",
+    "They raised $5 to $10 million.": "They raised five to ten million dollars.",
+    "温度是-5℃~5℃或20~25℃。": "温度是负五摄氏度到五摄氏度或二十到二十五摄氏度。",
+    "距今2000年，每天2次，早上8:05出发。": "距今两千年，每天两次，早上八点零五分出发。",
+    "（1）第一点（2）十个人": "一，第一点，二，十个人。",
     "It costs $10-$20.": "It costs ten to twenty dollars.",
     "It costs $1,000 or €5 million.": "It costs one thousand dollars or five million euros.",
     "Prices rose 5-10% in 3-5 days.": "Prices rose five to ten percent in three to five days.",
@@ -65,6 +71,7 @@ READ_OUT = {
     "It holds if x >= 10.": "It holds if x at least ten.",
     "味道很好\u200e。": "味道很好。",
     "\u202aIt is 1\u20602\u00ad.\u202c\U000e0041": "It is twelve.",
+    "Step 1\ufe0f\u20e3 is done.": "Step one is done.",
     "Café opens at 9.": "Café opens at nine.",
 }
 LAYOUT = {
@@ -81,6 +88,13 @@ LAYOUT = {
     ),
     "> Be kind\n\n---\n- [x] done\n• ![a cat](cat.png) &amp; ~~a dog~~": "Be kind. done. a cat & a dog.",
     "| Name | Age |\n|---|--:|\n| Ann | 30 |\nThe end": "Name, Age. Ann, thirty. The end.",
+    "| Name | Age |\n|---|---|\n| Ann | 30 | *tall* |": "Name, Age. Ann, thirty, tall.",
+    "**First heat the oven and grease all of the pans**\nthen wait\\\nand go": (
+        "First heat the oven and grease all of the pans, then wait, and go."
+    ),
+    "Name: Ann\nCity: Rome, which is a long way from\nParis": "Name: Ann, City: Rome, which is a long way from Paris.",
+    "##标题\n一、背景\n二、方法\n-买*“菜”*": "标题。一、背景，二、方法。买“菜”。",
+    '<p>Use <b>this</b><!-- not that --></p><a href="x">here</a>': "Use this, here.",
     "Try this:\n```sh\nmake all\n```\nThen wait": "Try this: make all. Then wait.",
     "**注意：**这里有**3**点": "注意：这里有三点。",
     "~~~ Hi there ~~~": "Hi there.",
@@ -103,6 +117,12 @@ AS_WRITTEN = [
     "波音737-800和90后，重500 g。",
     "It holds 2 L and costs 50¢ at the shop.",
     "比分是21:19，版本是3.10.2。",
+    "The final score was 2-3, and we beat them 21:19 later.",
+    "In 2020 prices rose, as between 1850 and 1861 or on the 5 March.",
+    "Use 482193 as your code for the Boeing 747.",
+    "中国队21:19拿下首局，又1-2输了。",
+    "联系10086客服，坐302路，找98年的95后看歼-20和运-20。",
+    "他说：“I have 3 cats。”",
     "血糖5.6mmol/L，5G也快，在北京-3号线。",
 ]
 SPOKEN = READ_OUT | LAYOUT | {text: text for text in AS_WRITTEN}

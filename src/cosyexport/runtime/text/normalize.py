@@ -135,4 +135,5 @@ def _visible_form(character: str) -> str:
         return _LINE_ENDS.get(character, character)
     if character.isspace():
         return " "
-    return "" if unicodedata.category(character) in ("Cc", "Cf") else character
+    is_selector = unicodedata.name(character, "").startswith("VARIATION SELECTOR")  # by category it is an accent
+    return "" if is_selector or unicodedata.category(character) in ("Cc", "Cf", "Me") else character

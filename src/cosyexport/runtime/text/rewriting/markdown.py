@@ -6,36 +6,47 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block.table import escapedSplit
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from cosyexport.models.vocabulary import VOCABULARIES
 from cosyexport.runtime.text.language import script_of
+from cosyexport.runtime.text.sentences import HAN
 
 BLOCK_BREAK = "\n\n"
+SHORT_LINE_BYTES = 32  # no text is wrapped so narrowly: 32 letters, or 10 Chinese characters
 
 _TAGS = "|".join(sorted({re.escape(tag) for family in VOCABULARIES.values() for tag in family.special_tokens}))
 _LINK_TEXT = r"(?:[^\[\]]|\[[^\[\]]{0,100}+\]){0,500}+"
 _VERBATIM = re.compile(
     rf"(?:{_TAGS})(?!\(http)"  # `[breath](softly)` is no link
-    r"|(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=\d)\*\*(?=\d)"  # `2*3*4` is no emphasis
+    rf"|(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=\d)\*\*(?=\d)|(?<=\d[{HAN}])\*(?=\d)"  # `2*3*4` is no emphasis
     rf"|!?\[(?!{_LINK_TEXT}\]\()"  # the parser is slow to find out that nested brackets are no links
 )
-_BULLET = re.compile(r"^([ \t]*)[•◦▪●‣][ \t]*", re.MULTILINE)
+_BULLET = re.compile(rf"^([ \t]*)(?:[•◦▪●‣][ \t]*|-(?=[{HAN}]))", re.MULTILINE)
+_TIGHT_HEADING = re.compile(rf"^#{{1,6}}(?=[{HAN}])", re.MULTILINE)
 _GREATER_THAN = re.compile(r"^([ \t]*)>(?=[\d=])", re.MULTILINE)  # and not a quotation
 _SPACES = re.compile(r"[ \t]+")
 _CODE_LANGUAGE = re.compile(r" ?[\w+#.-]* ?", re.ASCII)  # anything else after a fence is text, as in "~~~ Hi there ~~~"
 _CHECKBOX = re.compile(r"\A\[[ xX]\] ")
+_HTML_NAMES = "a|b|i|u|em|span|font|code|kbd|mark|sub|img|p|div|ul|ol|li|h[1-6]|details|summary"
+_HTML = re.compile(rf"</?(?:{_HTML_NAMES})(?: [a-z]+=[^<>]{{0,200}})?>|<!--[^<>]{{0,200}}-->")
+_HTML_BLOCK_END = re.compile("</(?:p|div|li|h[1-6]|summary)>")
 _LINE_BREAK = re.compile(r" ?<br ?/?> ?|(?<=\d)\n(?=\d)")  # "20\n5" must not become "twenty five"
+_LINE_BEFORE_A_NEW_START = re.compile(rf"^.*(?=\n[A-Z{HAN}\u2460-\u27bf\U0001f300-\U0001faff])", re.MULTILINE)
 _NUMBERED_LINE = re.compile(r"\n(?=\d{1,2}(?:[、）]|[.)](?!\d)))")
 # CommonMark does not close `**注意：**这里`, which LLMs write all the time.
 _BOLD = re.compile(r"(?<![\d*])\*{2,3}(?=[^\s*])([^*\n]{1,500})\*{2,3}")
+_CHINESE_EMPHASIS = re.compile(r"\*([“「《][^*\n]{1,500}|[^*\n\s][^*\n]{0,500}[”」》：。！？])\*")
 _STRAY_STARS = re.compile(r"(?<![\s\d*])\*{2,}+|(?<![\d*])\*{2,}+(?=\S)|(?<=\d)\*{2,}+(?!\d)")
 
 # What more text may yet turn into markup: in the source, and in the text of its last block.
 _OPEN_SOURCE = re.compile(r"^[-\s#>*+_=~`|:\d.)•◦▪●‣]*+(?:\[[ xX]?\]?)?\Z|(?<![*_`~\\!])[*_`~\\!]++\Z")
 _OPEN_TEXT = re.compile(
-    r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|(?<![^\W_])_(?=\S)|&#?\w{0,32}\Z|<(?:[^\s<>]{0,500}|br /?)\Z"
+    r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|(?<![^\W_])_(?=\S)|&#?\w{0,32}\Z|\\\Z"
+    rf"|<(?:[^\s<>]{{0,500}}|br /?|(?:{_HTML_NAMES}) [a-z]*(?:=[^<>]{{0,200}})?|!--[^<>]{{0,202}})\Z"
     rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\]|\[[^\[\]]{{0,100}})?\Z)"
     r"|(?<!<)\|(?!>)(?=[^\n]{0,2000}+\n?[^\n]{0,2000}+\Z)"
 )
@@ -49,9 +60,24 @@ def _keep_verbatim(state: StateInline, silent: bool) -> bool:
     return bool(match)
 
 
+def _keep_extra_cells(state: StateCore) -> None:
+    """Markdown drops the cells of a row that its header has no column for."""
+    lines = state.src.split("\n")
+    columns = 0
+    for at, token in enumerate(state.tokens):
+        if token.type == "table_open":
+            columns = 0
+        elif token.type == "th_open":
+            columns += 1
+        elif token.type == "tr_close" and (cell := state.tokens[at - 2]).map and state.tokens[at - 1].tag == "td":
+            cells = escapedSplit(lines[cell.map[0]].lstrip("> \t").removeprefix("|"))
+            cell.content = "<br>".join(filter(None, [cell.content, *map(str.strip, cells[columns:])]))
+
+
 # Indented text is seldom code, `[j][ǐ]` is no reference, and our tags are no HTML.
 _PARSER = MarkdownIt("js-default").disable(["code", "reference"])
 _PARSER.inline.ruler.after("text", "verbatim", _keep_verbatim)
+_PARSER.core.ruler.after("block", "extra_cells", _keep_extra_cells)
 _PARSER.parse("Its rules are compiled at the first use, which is not safe from several threads.")
 
 
@@ -119,7 +145,8 @@ def _after_visible(text: str, count: int) -> int:
 
 
 def _parse(markdown: str) -> list[Token]:
-    return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", _BULLET.sub(r"\1- ", markdown)))
+    markdown = _TIGHT_HEADING.sub("# ", _BULLET.sub(r"\1- ", markdown))
+    return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", markdown))
 
 
 def _joined(blocks: Iterable[str]) -> str:
@@ -149,16 +176,27 @@ def _blocks(tokens: Sequence[Token]) -> Iterator[str]:
 
 
 def _inline_text(inline: Token) -> str:
-    text = _SPACES.sub(" ", _BOLD.sub(r"\1", "".join(_leaves(inline))))
-    return _with_pauses(_NUMBERED_LINE.sub(BLOCK_BREAK, re.sub(r"\n\s+", "\n", text)))
+    text = _CHINESE_EMPHASIS.sub(r"\1", _BOLD.sub(r"\1", "".join(_leaves(inline))))
+    text = _HTML.sub("", _HTML_BLOCK_END.sub("<br>", text))
+    text = _NUMBERED_LINE.sub(BLOCK_BREAK, re.sub(r"\n\s+", "\n", _SPACES.sub(" ", text)))
+    return _with_pauses(_LINE_BEFORE_A_NEW_START.sub(_pause_if_short, text))
+
+
+def _pause_if_short(line: re.Match[str]) -> str:
+    return line[0] + "<br>" * (0 < len(line[0].encode()) <= SHORT_LINE_BYTES)
 
 
 def _leaves(parent: Token) -> Iterator[str]:
-    for token in parent.children or []:
+    """A line break beside bold text is meant, as after a title."""
+    tokens = [token for token in parent.children or [] if token.type != "text" or token.content]
+    for at, token in enumerate(tokens):
         if token.type == "image":
             yield from _leaves(token)
+        elif token.tag == "br":
+            is_beside_bold = any(near.tag == "strong" for near in tokens[max(at - 1, 0) : at + 2])
+            yield "<br>\n" if is_beside_bold or token.type == "hardbreak" else "\n"
         else:
-            yield "\n" if token.type in ("softbreak", "hardbreak") else token.content
+            yield token.content
 
 
 def _with_pauses(text: str) -> str:

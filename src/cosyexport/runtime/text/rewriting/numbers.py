@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from cosyexport.runtime.text.language import UndecidedError, language_at
 from cosyexport.runtime.text.rewriting.edit import Edit
-from cosyexport.runtime.text.rewriting.number_rules import COMPARISON, MONTH, RULES
+from cosyexport.runtime.text.rewriting.number_rules import COMPARISON, MONTH, RULES, SPAN
 from cosyexport.runtime.text.rewriting.spelling import SPELLERS, UnreadableError, can_read_numbers
 from cosyexport.runtime.text.sentences import HAN, TAG
 
@@ -92,12 +93,16 @@ def _first_reading(text: str, at: int, language: str, follows_sign: bool) -> Edi
     visible = "" if follows_sign else before  # a minus that was read no longer joins its number to a word
     window = visible + text[at : at + 8 * REACH]
     for rule in RULES[language]:
-        if (match := rule.span.match(window, len(visible))) and (not rule.after or rule.after.search(before)):
-            try:
+        if not (match := rule.span.match(window, len(visible))):
+            continue
+        context = before + SPAN + window[match.end() : match.end() + REACH]
+        if rule.when and not rule.when.search(context):
+            continue
+        spoken = match[0]
+        if not (rule.unless and rule.unless.search(context)):
+            with suppress(UnreadableError):
                 spoken = SPELLERS[language].format(rule.reading, match[0], *match.groups())
-            except UnreadableError:
-                spoken = match[0]
-            if spoken != match[0] and _SENTENCE_START.search(before):
-                spoken = spoken[:1].upper() + spoken[1:]
-            return Edit(at, at + len(match[0]), spoken)
+        if spoken != match[0] and _SENTENCE_START.search(before):
+            spoken = spoken[:1].upper() + spoken[1:]
+        return Edit(at, at + len(match[0]), spoken)
     return None

@@ -32,7 +32,7 @@ def punctuation_edits(text: str, start: int) -> Iterator[Edit]:
         after = text[match.end() : match.end() + 1]
         if match.lastgroup == "end":
             spoken = "" if not before or _CLOSED.search(before) else _full_stop(_script(before))
-        elif _HAS_CJK.search(before[-20:] + after) and _script(before + after) == "chinese":
+        elif _HAS_CJK.search(before[-20:] + match[0] + after) and _is_chinese(before + after, match[0]):
             spoken = _in_chinese(match, before[-1:], after)
         else:
             continue
@@ -47,6 +47,12 @@ def _script(text: str) -> Script | None:
     return whole if last is None or (last, whole) == ("chinese", "japanese") else last
 
 
+def _is_chinese(text: str, mark: str) -> bool:
+    """Before the first letter, as in "（1）", a full-width mark tells."""
+    script = _script(text)
+    return script == "chinese" or (script is None and not mark.isascii())
+
+
 def _full_stop(script: Script | None) -> str:
     return "。" if script in ("chinese", "japanese") else "."
 
@@ -59,4 +65,7 @@ def _in_chinese(match: re.Match[str], before: str, after: str) -> str:
         return ""
     if is_between_numbers:
         return "，" if match[0].strip() else " "
+    is_beside_a_number = (before.isdecimal() and after.isalnum()) or (before.isalnum() and after.isdecimal())
+    if is_beside_a_number and match[0].strip():  # without its brackets, "（2）十个" would be twenty
+        return "，"
     return " " if before and after and (before + after).isascii() else ""

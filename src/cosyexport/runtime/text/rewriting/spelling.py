@@ -15,6 +15,8 @@ from cosyexport.progress import log
 from cosyexport.runtime.text.rewriting.number_rules import SIGNS
 
 _LEADING_NUMBER = re.compile(r"([-−]?)([\d,]+)(.*)")
+_RANGE_DASH = re.compile(r"(?<=[^-–~])[-–~][¥$€£]?")
+_WHOLE_SPAN_SPECS = "wetext", "digits", "sign"  # the others read each end of a range
 _one_at_a_time = threading.Lock()  # wetext does not promise to be thread-safe
 
 
@@ -29,7 +31,12 @@ class _Speller(Formatter, ABC):
     def format_field(self, value: str, format_spec: str) -> str:
         if format_spec.startswith("money"):
             return self.measure(value, currency=format_spec.removeprefix("money"))
-        return getattr(self, format_spec)(value) if format_spec else value
+        if not format_spec:
+            return value
+        ends = [value] if format_spec in _WHOLE_SPAN_SPECS else _RANGE_DASH.split(value)
+        if format_spec == "amount" and ends[1:] and _value(ends[0]) >= _value(ends[1]):  # a score or a difference
+            raise UnreadableError
+        return self.to.join(map(getattr(self, format_spec), ends))
 
     def wetext(self, span: str) -> str:
         return _read(span, self.language)
@@ -37,20 +44,12 @@ class _Speller(Formatter, ABC):
     def sign(self, sign: str) -> str:
         return SIGNS[self.language][sign]
 
-    def upper(self, span: str) -> str:
-        return span.upper()
-
-    @abstractmethod
-    def amount(self, number: str) -> str: ...
-
     @abstractmethod
     def measure(self, span: str, currency: str = "") -> str: ...
 
-    def range(self, span: str) -> str:
-        low, high = re.split("[-–~]", span)
-        if float(low.replace(",", "")) >= float(high.replace(",", "")):  # a score or a difference
-            raise UnreadableError
-        return self.amount(low) + self.to + self.amount(high)
+
+def _value(number: str) -> float:
+    return float(number.replace(",", ""))
 
 
 class _English(_Speller):
@@ -65,6 +64,13 @@ class _English(_Speller):
         minus, whole, rest = _LEADING_NUMBER.findall(span)[0]
         spoken = self.wetext(f"{currency}{int(whole.replace(',', '')):,}{rest}")
         return ("minus " if minus else "") + re.sub("^(?=thousand|hundred)", "one ", spoken)
+
+    def clock(self, span: str) -> str:
+        time, half_of_day = re.findall(r"([\d:]+) ?(.*)", span)[0]
+        return f"{self.wetext(time.removesuffix(':00'))} {half_of_day.upper()}" if half_of_day else self.wetext(time)
+
+    def year(self, span: str) -> str:
+        return self.wetext(span)
 
     def digits(self, span: str) -> str:
         return ", ".join(" ".join(map(self.wetext, group)) for group in re.findall(r"\d+", span))
@@ -84,13 +90,17 @@ class _Chinese(_Speller):
     def ordinal(self, number: str) -> str:
         return self.amount(number).replace("两", "二")
 
-    def two(self, following: str) -> str:
-        """两 before a measure word, and otherwise 二."""
-        return self.wetext("2" + following)[0]
+    def percent(self, span: str) -> str:
+        return "百分之" + self.amount(span.rstrip(" %"))
+
+    def clock(self, span: str) -> str:
+        return self.wetext(span)
 
     def measure(self, span: str, currency: str = "") -> str:
         """wetext may put a unit's name on both sides of its number, so it reads the unit with a 3 in that place."""
         number, unit = re.findall(r"([\d,.]+) ?(.*)", span)[0]
+        if unit in SIGNS[self.language]:
+            return self.count(number) + self.sign(unit)
         return self.wetext("3" + unit).replace("三", self.count(number), 1)
 
     def year(self, span: str) -> str:
