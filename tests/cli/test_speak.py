@@ -224,6 +224,11 @@ def test_text_survives_any_line_end_and_any_cut_between_bytes(line_end, words, s
     assert whole_text(io.BytesIO(data), "input") == text.strip()
 
 
+def test_utf_16_whose_byte_order_cannot_be_told_is_refused():
+    with pytest.raises(CosyExportError, match="no byte order mark"):
+        whole_text(io.BytesIO("一个人".encode("utf-16-le")), "input")
+
+
 def test_a_transcript_is_one_line_of_what_can_be_seen():
     Path("voice.txt").write_text("It\u00a0rained,\u200e\r\nand stopped.\r\n", encoding="utf-16")
     assert read_transcript(Path("voice.txt")) == "It rained, and stopped."

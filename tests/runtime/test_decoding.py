@@ -94,27 +94,45 @@ def test_an_mp3_of_variable_rate_with_no_length_is_read_to_its_end(silence_first
         lambda: [encoded("ogg", "libopus", rate=48000), encoded("ogg", "libopus", rate=48000)],
         lambda: [written("FLAC")] * 2,
         lambda: [written("WAV")] * 2,
+        lambda: [written("WAV"), written("WAV", wave=SPEECH.repeat(2), rate=2 * RATE)],
+        lambda: [written("AIFF")] * 2,
+        lambda: [encoded("ipod", "aac")] * 2,
     ],
     ids=[
         *("mp3", "mp3 rates", "mp3 channels"),
         *("ogg", "ogg twice", "ogg rates", "ogg channels", "ogg codecs", "opus"),
-        *("flac", "wav"),
+        *("flac", "wav", "wav rates", "aiff", "m4a"),
     ],
 )
-def test_joined_files_are_read_whole(parts):
+def test_joined_files_are_read_whole(parts, caplog):
     assert seconds(b"".join(parts())) == pytest.approx(2 * SECONDS, abs=0.2)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("stated", [0, 4096])
-def test_a_wav_is_read_past_the_length_in_its_header(stated):
+@pytest.mark.parametrize("in_both_places", [False, True])
+def test_a_wav_is_read_past_the_length_in_its_header(stated, in_both_places):
     data = bytearray(written("WAV"))
-    data[4:8] = (36 + stated).to_bytes(4, "little")
+    if in_both_places:
+        data[4:8] = (36 + stated).to_bytes(4, "little")
     data[40:44] = stated.to_bytes(4, "little")
     assert np.array_equal(read_audio(bytes(data))[0], read_audio(written("WAV"))[0])
 
 
-def test_a_tag_after_a_wav_is_not_taken_for_sound():
-    assert seconds(written("WAV") + b"ID3\3\0\0\0\0\x7f\x7f" + bytes(16383)) == SECONDS
+@pytest.mark.parametrize("tag", [b"ID3\3\0\0\0\0\x7f\x7f", b"_PMX\xff\x3f\0\0"])
+def test_a_tag_after_a_wav_is_not_taken_for_sound(tag):
+    assert seconds(written("WAV") + tag + bytes(16383)) == SECONDS
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp3", "libmp3lame"), ("ogg", "libopus"), ("webm", "libopus"), ("flac", "flac")]
+)
+def test_sound_that_is_lost_in_the_middle_of_a_file_gets_a_warning(container, codec, caplog):
+    data = bytearray(encoded(container, codec, rate=48000))
+    assert seconds(data) == pytest.approx(SECONDS, abs=0.1) and not caplog.messages
+    data[len(data) // 2 : len(data) // 2 + len(data) // 10] = bytes(len(data) // 10)
+    assert seconds(data) < SECONDS - 0.1
+    assert "damaged near" in caplog.text
 
 
 def test_a_damaged_file_is_refused_and_not_shortened():

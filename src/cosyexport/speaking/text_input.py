@@ -36,6 +36,8 @@ def whole_text(source: IO[bytes], name: str) -> str:
     data = source.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise CosyExportError(f"{name} is over the limit of {MAX_TEXT_CHARACTERS} characters. Send it in parts.")
+    if 0 in data[:2] and data[:4].count(0) == 1:  # it takes two Latin characters to tell the byte order
+        raise CosyExportError(f"{name} is not text, or is UTF-16 with no byte order mark. Save it as UTF-8.")
     return decode_text(data, name).strip()
 
 

@@ -128,11 +128,12 @@ def _check_sound(wave: np.ndarray, rate: int) -> None:
         raise CosyExportError("is empty: it has no samples. Use a recording of speech.")
     if len(wave) < MIN_SECONDS * rate:
         raise CosyExportError(f"is too short: {len(wave) / rate:.3f} s. Use a few seconds of speech.")
-    if not np.isfinite(wave).all():
+    extremes = np.array([wave.min(), wave.max()])
+    if not np.isfinite(extremes).all():
         raise CosyExportError("has samples that are NaN or infinite. Export the recording again.")
-    if (peak := np.abs(wave).max()) > MAX_PEAK:
+    if (peak := np.abs(extremes).max()) > MAX_PEAK:
         raise CosyExportError(f"has samples as large as {peak:.0f}. Scale them to [-1, 1].")
-    if np.ptp(wave) < SILENT_SWING:
+    if np.ptp(extremes) < SILENT_SWING:
         raise CosyExportError("is silent once mixed to mono. Use a recording of speech.")
 
 

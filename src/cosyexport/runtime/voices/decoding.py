@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import re
 from collections.abc import Generator, Iterator
 from typing import IO, TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from cosyexport.errors import CosyExportError
+from cosyexport.progress import log
 
 if TYPE_CHECKING:
     import av
@@ -25,11 +27,27 @@ _OPTIONS = {
     "max_probe_packets": "1",  # searching a whole WAV for hidden surround sound takes ten times as long as reading it
     "max_size": "16384",  # bytes of WAV in a packet: smaller ones take longer to read, and larger ones to probe
 }
-# Here a packet that is not sound is a tag between two joined files, or half a sample at the end.
+# Here a packet that is not sound may be a tag between two joined files, or half a sample at the end.
 _UNFRAMED = "mp3", "aac", "wav"
+_TAG = re.compile(rb"ID3|TAG")
+_MAX_GAP_S = 0.1  # FFmpeg skips damage in the other containers by itself, which shows only in the frames' times
+
+_HEAD_BYTES = 8192
+_DATA_CHUNK = re.compile(rb"data(.{4})", re.DOTALL)
+_AFTER_SAMPLES = re.compile(rb"\0?(?:ID3|[A-Za-z_][\w ]{3}...\0)", re.DOTALL)  # a tag, or a chunk's name and length
 _RIFF_SLACK_BYTES = 1024
-# An Ogg file opens with one first page for each of its tracks.
-_OGG_START = re.compile(rb"(?:OggS\0\x02\0{8}.{0,300}?(?=OggS))+", re.DOTALL)
+
+# Of several such files that were joined, FFmpeg reads only the first, or all of them at the first one's rate.
+_FILE_STARTS = [
+    re.compile(start, re.DOTALL)
+    for start in (
+        rb"RIFF.{4}WAVE",
+        rb"FORM.{4}AIF[FC]",
+        rb"\0\0\0.ftyp",
+        rb"(?:OggS\0\x02\0{8}.{0,300}?(?=OggS))+",  # one first page for each track
+    )
+]
+_MAX_JOINED_BYTES = 2**30  # a larger file is not searched, since that reads it into memory
 
 
 def decoded_blocks(file: IO[bytes]) -> Generator[tuple[np.ndarray, int]]:
@@ -37,7 +55,7 @@ def decoded_blocks(file: IO[bytes]) -> Generator[tuple[np.ndarray, int]]:
     import av
 
     try:
-        for frame in _at_one_rate(frame for part in _chained_files(file) for frame in _frames(part)):
+        for frame in _at_one_rate(frame for part in _joined_files(file) for frame in _frames(part)):
             yield _mono(frame), frame.sample_rate
     except (av.FFmpegError, OSError) as error:
         raise CosyExportError(
@@ -54,28 +72,29 @@ def as_floats(samples: np.ndarray) -> np.ndarray:
     return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
-def _chained_files(file: IO[bytes]) -> list[IO[bytes]]:
-    """FFmpeg follows a chain of Ogg files only while the codec, the rate and the channels stay the same."""
-    is_ogg = file.read(4) == b"OggS"
+def _joined_files(file: IO[bytes]) -> list[IO[bytes]]:
+    head = file.read(_HEAD_BYTES)
+    size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    if not is_ogg:
+    file_start = next((pattern for pattern in _FILE_STARTS if pattern.match(head)), None)
+    if file_start is None or size > _MAX_JOINED_BYTES:
         return [file]
     data = file.read()
-    starts = sorted({0, *(match.start() for match in _OGG_START.finditer(data)), len(data)})
-    return [io.BytesIO(data[start:end]) for start, end in itertools.pairwise(starts)]
+    starts = [match.start() for match in file_start.finditer(data)]
+    return [io.BytesIO(data[start:end]) for start, end in itertools.pairwise([*starts, size])]
 
 
 def _outgrew_its_header(file: IO[bytes]) -> bool:
-    """Whether a WAV goes on past its stated end, as when its recorder was killed.
+    """Whether a WAV's samples go on past their stated end, as when its recorder was killed.
 
     FFmpeg can ignore that length, but it then takes the tags at the end of a sound file for samples.
     """
-    header = file.read(8)
-    stated_end = 8 + int.from_bytes(header[4:], "little")
-    outgrew = header[:4] == b"RIFF" and file.seek(0, io.SEEK_END) > stated_end + _RIFF_SLACK_BYTES
-    if outgrew:
-        file.seek(stated_end)
-        outgrew = not file.read(5).lstrip(b"\0").upper().startswith((b"ID3", b"LIST"))
+    head = file.read(_HEAD_BYTES)
+    size = file.seek(0, io.SEEK_END)
+    outgrew = False
+    if head.startswith(b"RIFF") and (chunk := _DATA_CHUNK.search(head)):
+        stated_end = file.seek(chunk.end() + int.from_bytes(chunk[1], "little"))
+        outgrew = size > stated_end + _RIFF_SLACK_BYTES and not _AFTER_SAMPLES.match(file.read(9))
     file.seek(0)
     return outgrew
 
@@ -87,12 +106,37 @@ def _frames(file: IO[bytes]) -> Iterator[av.AudioFrame]:
     with av.open(file, "r", options=options, metadata_errors="ignore") as container:
         if not container.streams.audio:
             raise CosyExportError("has no sound track. Use a recording of speech.")
-        for packet in container.demux(container.streams.audio[0]):
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                if container.format.name not in _UNFRAMED:
-                    raise
+        yield from _sound_track(container)
+
+
+def _sound_track(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """The frames of the first one, with one warning if some of it is lost."""
+    import av
+
+    losses_s = []
+    skipped = b""  # the first packet since the last frame that was not sound
+    end_s = math.inf  # of the last frame
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if container.format.name not in _UNFRAMED:
+                raise
+            skipped = skipped or bytes(packet)
+            continue
+        for frame in frames:
+            start_s = frame.time or 0.0
+            if start_s > end_s + _MAX_GAP_S or (skipped and not _TAG.search(skipped)):
+                losses_s.append(min(start_s, end_s))
+            skipped = b""
+            end_s = start_s + frame.samples / frame.sample_rate
+            yield frame
+    # In WebM, damage costs the rest of a cluster, which is often the rest of the file.
+    is_webm_sound = "webm" in container.format.name and len(container.streams) == 1
+    if is_webm_sound and (container.duration or 0) / av.time_base > end_s + _MAX_GAP_S:
+        losses_s.append(end_s)
+    if losses_s:
+        log.warning("A recording is damaged near %.1f s, and the sound there is missing.", losses_s[0])
 
 
 def _at_one_rate(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
