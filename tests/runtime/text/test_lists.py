@@ -95,8 +95,9 @@ def test_a_header_names_the_columns(read):
         "sep=;\nid;text\nu1;Hello, there.\n;",
         'id,text,lang\nu1,"Hello, there.",en',
         '[\n{"id": "u1", "text": "Hello, there."},\n]',
+        "序号\t文本\t说话人\nu1\tHello, there.\tdemo",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_tables_from_other_tools_are_read(read, text):
     assert [replace(row, line=0) for row in read(text, default_voice="demo")] == [Row(0, "u1", "Hello, there.", "demo")]
@@ -112,8 +113,10 @@ def test_tables_from_other_tools_are_read(read, text):
         ('[\n  {\n    "text": "Hello.",\n  }\n]', "line 4 is not valid JSON .a comma comes before a closing"),
         ('[\n  {\n    "text": "Hello."\n  },\n  {\n    "text": ', "line 6 is not valid JSON"),
         ('["Hello.", "Bye."]', "its rows are not objects"),
+        ("id|words|actor\nu1|Hello.|demo", "is a header with no column of texts"),
+        ('id,text\nu1,"He said hi\nu2,Bye.', "line 2 opens a quote that never closes"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_list_in_no_known_form_is_refused_with_its_true_cause(read, text, cause):
     with pytest.raises(CosyExportError, match=cause):
@@ -123,6 +126,20 @@ def test_a_list_in_no_known_form_is_refused_with_its_true_cause(read, text, caus
 def test_a_quoted_text_may_hold_a_line_break(read):
     rows = read('a|"One\ntwo."|v\nb|"Three|v\nc|Four"|v')
     assert [(row.line, row.text) for row in rows] == [(1, "One\ntwo."), (3, '"Three'), (4, 'Four"')]
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ('id,text\n# u0,Old\nu1,"One\n# Two"', "One\n# Two"),
+        ('u1|"One\n# Two"', "One\n# Two"),
+        ("text,id\n# Chapter 1,u1", "# Chapter 1"),
+        ("id,text\n#1,Hello", "Hello"),
+    ],
+    ids=range(4),
+)
+def test_what_only_looks_like_a_comment_is_spoken(read, text, spoken):
+    assert [row.text for row in read(text, default_voice="demo")] == [spoken]
 
 
 def test_a_language_in_the_place_of_the_text_is_never_spoken(read):

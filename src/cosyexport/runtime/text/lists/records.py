@@ -31,16 +31,20 @@ COLUMNS = {
 # Tables from other tools call their columns so. In JSON these keys mean nothing, as they are often extras.
 HEADER_ALIASES = {
     **dict.fromkeys(("file", "file_name", "uid", "utterance_id", "output", "output_name"), "id"),
-    **dict.fromkeys(("sentence", "transcription", "content", "line"), "text"),
+    **dict.fromkeys(("编号", "序号", "文件名", "名称"), "id"),
+    **dict.fromkeys(("sentence", "transcription", "content", "line", "script", "文本", "内容", "台词"), "text"),
+    **dict.fromkeys(("spk", "speaker_id", "speaker_name", "voice_id", "voice_name", "说话人", "音色"), "voice"),
 }
 FILE_SUFFIX = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|aiff?|webm|safetensors)\Z", re.IGNORECASE)
 
 _KNOWN_KEYS = {alias for aliases in ALIASES.values() for alias in aliases.split()}
 _OTHER_KEYS = {"language", "lang", "audio", "wav", "path", "audio_path", "audio_file", "duration", "caption", "emotion"}
 _LABEL = re.compile(r"[^\W\d][\w()/#]{0,39}|")
-_LANGUAGE = re.compile(r"(?i:zh|en|ja|jp|ko|de|es|fr|it|ru|yue)(?:[-_][A-Za-z]{2,4})?")
+_LANGUAGE = re.compile(r"(?i:zh|en|ja|jp|ko|de|es|fr|it|ru|yue)(?:[-_][A-Za-z]{2,4})?|(?i:english|chinese)|[中英]文")
 _CONTROL_TAG = r"<\|\w+\|>"  # its bars separate nothing
-_NO_ROW = re.compile(r"[|,;\s]*$|#(\s|[^|]*$)|//|```|sep=.$|[-:| ]+$")  # blank, a comment, or Markdown's lines
+_BLANK = re.compile(r"[|,;\s]*$|```|sep=.$|[-:| ]+$")  # also Markdown's and Excel's own lines
+_BLANK_OR_COMMENT = re.compile(rf"{_BLANK.pattern}|#(\s|(?!\d)[^|\t]*$)|//")
+_END_OF_FILE = "\x04"
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*[{"])')
 
 Record = dict[str, Any]
@@ -49,8 +53,8 @@ Table = list[tuple[int, list[str]]]  # each row's line number and fields
 
 def records(text: str) -> Iterator[tuple[int, Callable[[], Record]]]:
     """Each row's line number, and a function that parses it. Both raise ValueError: this one for the whole file."""
-    stripped = (line.lstrip("\ufeff").strip(" \0\x1a") for line in text.split("\n"))
-    lines = ["" if _NO_ROW.match(line) else line for line in stripped]
+    written = [line.lstrip("\ufeff").strip(" \0\x1a") for line in text.split("\n")]
+    lines = ["" if _BLANK_OR_COMMENT.match(line) else line for line in written]
     if document := _json_document("\n".join(lines)):
         yield from ((line, partial(_parse_json, source)) for line, source in document)
         return
@@ -60,7 +64,10 @@ def records(text: str) -> Iterator[tuple[int, Callable[[], Record]]]:
     elif _JSON_START.match(rows[0][1] + "".join(line for _, line in rows[1:2])):
         _refuse_json("\n".join(lines))
     else:
-        yield from _table_records(_table(lines))
+        table = _table(written, _BLANK_OR_COMMENT)
+        if (header := _header(table)) and key_of(header[1][0]) in ALIASES["text"].split():
+            table = _table(written, _BLANK)  # a text may start with "#"
+        yield from _table_records(table)
 
 
 def key_of(label: str) -> str:
@@ -111,11 +118,13 @@ def _parse_json(source: str) -> Record:
     return record
 
 
-def _table(lines: list[str]) -> Table:
+def _table(lines: list[str], no_row: re.Pattern[str]) -> Table:
     """Bars or tabs part the fields. So do commas or semicolons, but texts hold those too, so they need a header."""
-    bare = [re.sub(_CONTROL_TAG, "", line) for line in lines if line]
-    for separator in ",;":
-        if _header(table := _csv_table(lines, separator)) and not _header([(0, bare[0].split("|"))]):
+    bare = [re.sub(_CONTROL_TAG, "", line) for line in lines if not no_row.match(line)]
+    for separator in "" if _header([(0, bare[0].split("|"))]) else ",;":
+        if _header(table := _csv_table(lines, separator, no_row)):
+            if _END_OF_FILE in table[-1][1][-1]:
+                raise ValueError(f'line {table[-1][0]} opens a quote that never closes. Write a quote in a text as "".')
             return table
     separator = max("|\t", key=lambda mark: sum(mark in line.strip() for line in bare))
     if not any(separator in line for line in bare):
@@ -124,7 +133,8 @@ def _table(lines: list[str]) -> Table:
             f"its fields are separated by {found}. Separate them with | or tabs, as `id|text`, or name the columns "
             "in a header row, as `id,text`. For a plain text, use --text-file."
         )
-    return [(number, _split_fields(row, separator)) for number, row in _whole_rows(lines, separator)]
+    rows = _whole_rows(lines, separator)
+    return [(number, _split_fields(row, separator)) for number, row in rows if not no_row.match(row)]
 
 
 def _whole_rows(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
@@ -132,18 +142,19 @@ def _whole_rows(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
     quoted = rf'(?<![^{separator}\n])"(?:[^"{separator}]|"")*+"(?![^{separator}\n])'
     number = 1
     for row in re.findall(rf"((?:{quoted}|.)*+)\n", "\n".join([*lines, ""])):
-        if row:
-            yield number, row
+        yield number, row
         number += row.count("\n") + 1
 
 
-def _csv_table(lines: list[str], separator: str) -> Table:
+def _csv_table(lines: list[str], separator: str, no_row: re.Pattern[str]) -> Table:
+    """A quote that is never closed leaves `_END_OF_FILE` in the last field."""
+    lines = [*lines, _END_OF_FILE]
     reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
     table = []
     start = 1
     try:
         for fields in reader:
-            if any(fields):
+            if any(fields) and start < len(lines) and not no_row.match(lines[start - 1]):
                 table.append((start, [field.strip() for field in fields]))
             start = reader.line_num + 1
     except csv.Error:
@@ -191,7 +202,9 @@ def _header(table: Table) -> tuple[int, list[str]] | None:
         known = keys & {*_KNOWN_KEYS, *HEADER_ALIASES, *_OTHER_KEYS}
         has_text = not keys.isdisjoint(ALIASES["text"].split())
         is_first = number == rows[0][0] and all(map(_LABEL.fullmatch, keys))
-        if (has_text and keys <= _KNOWN_KEYS) or (is_first and (has_text or len(known) > 1)):
+        if (has_text and keys <= _KNOWN_KEYS) or (
+            is_first and (has_text or len(known) > 1 or key_of(fields[0]) in known)
+        ):
             return number, fields
     return None
 
@@ -239,4 +252,6 @@ def _parse_fields(usual: int, fields: list[str]) -> Record:
 
 def _wrong_width(columns: Sequence[str], fields: list[str]) -> ValueError:
     layout = "|".join(columns).replace("_", " ")
-    return ValueError(f"expected `{layout}`, but found {len(fields)} field(s). For text with a |, use JSON lines.")
+    return ValueError(
+        f"expected `{layout}`, but found {len(fields)} field(s). If a text holds the separator, use JSON lines."
+    )
