@@ -56,6 +56,7 @@ READ_OUT = {
     "They raised $5 to $10 million.": "They raised five to ten million dollars.",
     "温度是-5℃~5℃或20~25℃。": "温度是负五摄氏度到五摄氏度或二十到二十五摄氏度。",
     "距今2000年，每天2次，早上8:05出发。": "距今两千年，每天两次，早上八点零五分出发。",
+    "火车15:20发车，按1:30稀释。": "火车十五点二十分发车，按1:30稀释。",
     "（1）第一点（2）十个人": "一，第一点，二，十个人。",
     "It costs $10-$20.": "It costs ten to twenty dollars.",
     "It costs $1,000 or €5 million.": "It costs one thousand dollars or five million euros.",

@@ -86,8 +86,8 @@ _ZH_MEASURE_WORD = (
 )
 _ZH_COUNTED = rf"(?:{_ZH_MEASURE_WORD}| ?(?:[多余餘]|左右|以[上下内內]))"
 _ZH_SCORE = (
-    "(?:比分|比[例值]|[战戰打]成|[以按])[是为為照: ]{0,2}▢"
-    "|▢[的 ]?(?:[战戰击擊获獲险險大完惜]?[胜勝败敗负負赢贏输輸]|[领領]先)"
+    "(?:比分|比[例值]|[战戰打]成|(?<![可所])以|[按局盘盤队隊])[是为為照: ]{0,2}▢"
+    "|▢[的 ]?(?:[战戰击擊获獲险險大完惜]?[胜勝败敗负負赢贏输輸]|[领領]先|落[后後]|拿下)"
 )
 _ZH_TIME_OF_DAY = (
     rf"(?:[午早晚晨夜天日号號周週期在于於到至从從]|[时時][间間]|[会會][议議]|[闹鬧][钟鐘])[{HAN}: ]{{0,2}}▢"
@@ -141,7 +141,7 @@ RULES = {
         _rule(rf"{_YEAR}([-/.])(?:1[0-2]|0?[1-9])\1{_DAY}(?![日号號])", "{0:wetext}", end=_WORD_END),
         _rule(r"\d+[-:]\d+", "{0}", when=_ZH_SCORE),
         _rule(_ZH_CLOCK, "{0:clock}", when=_ZH_TIME_OF_DAY, start=_WORD_START),
-        _rule(rf"(?=0|\d+:[03]0|[\d:]+{_TO})(?:{_ZH_CLOCK}{_TO})?{_ZH_CLOCK}", "{0:clock}", start=_WORD_START),
+        _rule(rf"(?=0|(?!1:)\d+:\d[05]|[\d:]+{_TO})(?:{_ZH_CLOCK}{_TO})?{_ZH_CLOCK}", "{0:clock}", start=_WORD_START),
         _rule(_YEAR, "{0:amount}", when="(?:[有了约約达達近]|超[过過]|距今|[历歷][时時经經]) ?▢ ?年"),
         _rule(
             rf"(?:{_YEAR}{_TO})?{_YEAR}",
