@@ -89,7 +89,7 @@ class TestTheSameAudioAsTheLibrary:
 
 
 CHAPTER = [
-    "Chapter 1 We sold 2345 tickets & more <b> on the first day, which nobody had thought possible.",
+    "Chapter 1 We sold 2345 tickets & more <x> on the first day, which nobody had thought possible.",
     "我们卖了12.5万张票（真的），这是谁也没有想到的事情，大家都非常高兴。",
 ]
 MARKDOWN = f"# Chapter 1\n\n{CHAPTER[0][10:].replace('2345', '**2345**')}\n\n{CHAPTER[1]}\n"
