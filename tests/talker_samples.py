@@ -10,7 +10,7 @@ from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.exporters.talker_folders.trtllm import write_talker_trtllm
 from cosyexport.exporters.talker_folders.vllm import write_talker_vllm
 from cosyexport.models.tokenizer import build_tokenizer
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 
 WRITERS = {"talker-hf": write_talker_hf, "talker-trtllm": write_talker_trtllm, "talker-vllm": write_talker_vllm}
 OFFSET, SOS, EOS, TASK, END = 151924, 158485, 158486, 158487, 158685  # the released model's ids

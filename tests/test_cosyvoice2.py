@@ -31,11 +31,11 @@ from cosyexport.engines.onnx_runtime import open_session
 from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.models.hift import noise_from_start, source_noise
 from cosyexport.validators.cases.trials import frame_trials
+from cosyexport.validators.checks import tolerance
 from cosyexport.validators.compare.estimator import INPUTS, reference_output
 from cosyexport.validators.compare.graphs import worst_row
 from cosyexport.validators.compare.plain_qwen import read_transformers
 from cosyexport.validators.diagnose.faults import Fault, own_sizes, take_row
-from cosyexport.validators.tolerances import tolerance
 
 OFFSET, EOS, SOS, TASK = 151663, 158224, 158227, 158228  # the released model's ids
 

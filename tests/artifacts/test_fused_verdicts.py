@@ -98,14 +98,12 @@ def test_weights_that_cannot_be_fetched_stop_nothing_and_leave_no_verdict(conten
 def test_they_are_judged_beside_a_graph_that_stepped_down_in_the_pipeline(contents, gpu, monkeypatch):
     check = pipeline.check_pipeline
 
-    def blame_the_flow(engine, runners, *rest):
-        outcome, failure = (
-            check(engine, runners, *rest),
-            Subject("pipeline", "tensorrt", "fp16").failed("alone", "Off."),
-        )
+    def blame_the_flow(engine, *rest):
+        outcome = check(engine, *rest)
+        failure = Subject("pipeline", "tensorrt", "fp16").failed("alone", "Off.")
         return (
             replace(outcome, checks=[replace(failure, output="mel")])
-            if runners["flow"].rung.name == "fp16"
+            if engine.runners["flow"].rung.name == "fp16"
             else outcome
         )
 

@@ -142,9 +142,9 @@ def test_generic_kernels_are_tried_before_the_next_rung(contents):
 def test_an_error_that_shows_only_in_the_pipeline_steps_its_graph_down(contents, monkeypatch):
     check = pipeline.check_pipeline
 
-    def drifting(engine, runners, *arguments):
-        outcome = check(engine, runners, *arguments[:3], outputs=["mel"])
-        if runners["flow"].rung.name == "fp16":
+    def drifting(engine, *arguments):
+        outcome = check(engine, *arguments[:3], outputs=["mel"])
+        if engine.runners["flow"].rung.name == "fp16":
             outcome.checks[0] = replace(outcome.checks[0], status="fail", error=0.5)
         return outcome
 

@@ -18,7 +18,7 @@ from tokenizers.models import WordLevel
 
 from cosyexport.errors import CosyExportError
 from cosyexport.models.talker import Talker
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import relative_error
 from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from cosyexport.profiles.rungs import BF16, FP16, FP16_GUARDED, FP32, FP32_SPLIT, ErrorLimits, Rung
-from cosyexport.validators.tolerances import tolerance
+from cosyexport.validators.checks import tolerance
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from cosyexport.runtime.talker.remote import RemoteTalker
 from cosyexport.runtime.talker.speech_tokens import ServedTalker
 from cosyexport.runtime.text.prompts import Prompt
 from cosyexport.validators.checks import Subject
-from cosyexport.validators.compare.decoded_run import check_decoded_run
+from cosyexport.validators.compare.tokens import check_decoded_run
 
 
 def speak(talker, text=(40, 41), prompt=(5,), **options):

@@ -25,9 +25,8 @@ from cosyexport.validators.checks import Subject, Tolerance
 from cosyexport.validators.reports.charts import headrooms
 from cosyexport.validators.reports.html_report import render_html
 from cosyexport.validators.reports.junit_report import render_junit
-from cosyexport.validators.reports.markdown_report import render_markdown
 from cosyexport.validators.reports.media import recording
-from cosyexport.validators.reports.report import Explanation, Report
+from cosyexport.validators.reports.report import Explanation, Report, render_markdown
 
 BROWSER = next(filter(None, map(shutil.which, ("google-chrome", "chromium", "chromium-browser"))), None)
 MARKUP = "\"'></title><script>document.title='run'</script><img src=x.png> [a](b) `|{{ 7*7 }} ]]> &amp; 演示"

@@ -98,10 +98,7 @@ def add_new_cases(contents: Contents, device: torch.device) -> None:
         try:
             contents.bundle.path(weights_file(spec.weights))
             with step(f"Adding the {spec.name} graph's cases"), contents.bundle.adding() as scratch:
-                whole = [
-                    Sample({name: tensor.to(device) for name, tensor in sample.tensors.items()}, sample.label)
-                    for sample in contents.cases.samples(PIPELINE)
-                ]
+                whole = [Sample(sample.on(device), sample.label) for sample in contents.cases.samples(PIPELINE)]
                 made = graph_samples(contents.reference(device), {spec.name: spec}, whole)
                 write_added_cases(scratch / cases_file(spec.name), made[spec.name])
         except CosyExportError as error:

@@ -21,7 +21,7 @@ from cosyexport.runtime.talker.remote import RemoteTalker
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.checks import Subject
-from cosyexport.validators.compare.decoded_run import check_decoded_run
+from cosyexport.validators.compare.tokens import check_decoded_run
 from cosyexport.validators.reports.report import describe
 
 HF_FOLDER = "talker-hf"

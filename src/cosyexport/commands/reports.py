@@ -14,8 +14,7 @@ from cosyexport.bundle.store import Bundle
 from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.reports.html_report import render_html
 from cosyexport.validators.reports.junit_report import render_junit
-from cosyexport.validators.reports.markdown_report import render_markdown
-from cosyexport.validators.reports.report import Report
+from cosyexport.validators.reports.report import Report, render_markdown
 
 
 def write_reports(contents: Contents, report: Report, keys: Mapping[str, str]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cosyexport.files import without_paths
 from cosyexport.profiles.graphs import ROWS
+from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import TensorSpec
 
 Status = Literal["pass", "fail", "not run"]
@@ -20,6 +21,7 @@ Status = Literal["pass", "fail", "not run"]
 # has in that precision, but never beyond CAP times its fixed limit.
 REFERENCE_FACTOR = 2
 CAP = 3
+DEEP_BLOCKS = 12  # rounding adds up from block to block; the released networks have 22 and 24
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,30 @@ class Tolerance:
         if self.reference_error is None:
             return self.name
         return f"{self.name}: fixed {self.fixed_limit:.1e}, PyTorch's own error {self.reference_error:.1e}"
+
+
+_FIXED = {"pitch": Tolerance("pitch", 1e-4), "source": Tolerance("source", 2e-3)}
+
+
+def tolerance(quantity: str, rung: Rung, *, tf32: bool, hot: bool = False, blocks: int = 0) -> Tolerance:
+    """`quantity`: "logits", "mel", "pitch", "source", "audio" (for a given source) or "waveform" (from a mel).
+
+    `hot`: the network's activations pass fp16's range. `tf32`: the engine rounds float32 products.
+    """
+    if quantity in _FIXED:
+        return _FIXED[quantity]
+    limits = rung.limits
+    conditions = (
+        ("from mel", quantity == "waveform", limits.waveform),
+        ("TF32", tf32, limits.tf32),
+        ("audio", quantity == "audio", limits.audio),
+        ("hot", hot, limits.hot),
+        ("full size", blocks >= DEEP_BLOCKS, limits.deep),
+    )
+    for condition, is_met, limit in conditions:
+        if is_met and limit is not None:
+            return Tolerance(limits.label if limit == limits.usual else f"{limits.label}, {condition}", limit)
+    return Tolerance(limits.label, limits.usual)
 
 
 @dataclass(frozen=True)
@@ -82,8 +108,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     """‖actual − expected‖ / ‖expected‖; infinite for a wrong shape or a value that is not finite."""
     if actual.shape != expected.shape or not bool(torch.isfinite(actual).all()):
         return math.inf
-    actual, expected = actual.double().cpu(), expected.double().cpu()
-    return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
+    expected = expected.double().cpu()
+    return float((actual.double().cpu() - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
 def worst_row(tensor: TensorSpec, actual: Tensor, expected: Tensor) -> float:

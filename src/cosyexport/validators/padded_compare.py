@@ -15,7 +15,8 @@ TOLERANCE = "relative_l2_tolerance"  # saved beside the expected output
 def compare_outputs(actual: Any, expected: Any) -> dict[str, bool]:
     """Relative L2 error over the positions at which the expected output is not NaN."""
     (name,) = set(expected.keys()) - {TOLERANCE}
-    known, limit = ~np.isnan(expected[name]), float(expected[TOLERANCE][0])
+    known = ~np.isnan(expected[name])
+    limit = float(expected[TOLERANCE][0])
     got, wanted = (np.asarray(side[name], dtype=np.float64)[known] for side in (actual, expected))
     error = float(np.linalg.norm(got - wanted) / max(float(np.linalg.norm(wanted)), 1e-30))
     print(f"{name}: relative L2 error {error:.1e}, tolerance {limit:.1e}")

@@ -103,9 +103,12 @@ class DropInEstimator(Artifact):
         edited = written["sha256"] != self.contents.bundle.sha256(self.file.path)
         return Candidate(rung=written["rung"], edited=edited, stepped_down=written["stepped_down"])
 
+    def _safer_than(self, rung: str) -> Sequence[Rung]:
+        return self.spec.ladder[self.spec.ladder.index(self.spec.rung(rung)) + 1 :]
+
     def candidates(self, failed: Verdict | None) -> list[Candidate]:
         written = self._written()
-        safer = [] if written.edited else self.spec.ladder[self.spec.ladder.index(self.spec.rung(written.rung)) + 1 :]
+        safer = [] if written.edited else self._safer_than(written.rung)
         if failed is None:
             return [written, *(Candidate(rung=rung.name) for rung in safer)]
         failing = [backend for backend in self.backends if backend.name in {c.backend for c in failed.failures}]
@@ -128,7 +131,6 @@ class DropInEstimator(Artifact):
 
     def _check(self, rung: Rung, backend: Backend) -> list[Check]:
         """An engine is built only to be checked: each consumer builds its own."""
-        subject = Subject(self.name, backend.name, rung.name)
         graph = self.contents.bundle.path(self.file.path)
         with step(f"Verifying {self.file.name} in {rung.name} with {backend}"), own_stream(backend.device):
             try:
@@ -136,13 +138,10 @@ class DropInEstimator(Artifact):
                     built = backend.build(self.spec, graph, Path(folder, "estimator.plan"))
                     runner = backend.open(self.spec, rung, built)
             except EngineError as error:
-                return [subject.failed("load", str(error))]
-            tf32 = backend.rounds_to_tf32
-            over_x = backend.runs_on_torch_streams
-            is_last = not any(map(backend.offers, self.spec.ladder[self.spec.ladder.index(rung) + 1 :]))
-            errors = ReferenceErrors(partial(self.contents.reference, backend.device), rung, tf32) if is_last else None
-            cases = self.contents.cases
-            return check_estimator(runner, self.file, subject, cases, tf32=tf32, over_x=over_x, own_errors=errors)
+                return [Subject(self.name, backend.name, rung.name).failed("load", str(error))]
+            errors = ReferenceErrors(partial(self.contents.reference, backend.device), rung, backend.rounds_to_tf32)
+            has_safer = any(map(backend.offers, self._safer_than(rung.name)))
+            return check_estimator(runner, self.file, backend, self.contents.cases, None if has_safer else errors)
 
 
 def warn_of_stock_estimator(checkpoint: Checkpoint, contents: Contents) -> None:

@@ -247,8 +247,7 @@ class Graph(Engine):
             log.info("The %s graph's failing case (%s) is not saved: %s.", self.name, trial.name, reason)
             return ""
         if self.spec.stage == "talker" and not bundle.is_deferred(weights_file(self.spec.weights)):
-            reference = partial(REGISTRY[self.name].reference, self.contents.reference())
-            fault = on_equal_inputs(runner, fault, limit, reference)
+            fault = on_equal_inputs(runner, fault, limit, self.contents.reference(), REGISTRY[self.name].reference)
         with bundle.adding() as scratch:
             judging = write_case(scratch, f"{FAILURES}/{self.backend.key}/{self.name}", runner, fault, limit)
         # The very plan that failed, where there is one: another build may choose other kernels.

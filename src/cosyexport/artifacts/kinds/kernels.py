@@ -23,7 +23,7 @@ from cosyexport.runtime.talker.sampling import sample
 from cosyexport.validators.checks import Check, Outcome, Subject
 from cosyexport.validators.compare.end_to_end import check_pipeline
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
-from cosyexport.validators.compare.sampler import check_sampler
+from cosyexport.validators.compare.tokens import check_sampler
 
 RUNG = FP16_GUARDED
 
@@ -112,4 +112,4 @@ class FusedKernels(Artifact):
         runners = engines.beside(fused.runners)
         outputs = [output for graph in self.graphs for output in graph.spec.blamed_for]
         with closing(bundle_pipeline(self.contents, runners, sampler=fused.sampler or sample)) as pipeline:
-            return checks + check_pipeline(pipeline, runners, cases, self.backend_name, False, outputs).checks
+            return checks + check_pipeline(pipeline, cases, self.backend_name, False, outputs).checks

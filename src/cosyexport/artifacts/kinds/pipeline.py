@@ -74,7 +74,7 @@ class WholePipeline(Artifact):
             runners = Engines(self.graphs).beside({})
             with closing(bundle_pipeline(self.contents, runners)) as pipeline:
                 tf32 = self.backend.rounds_to_tf32
-                outcome = check_pipeline(pipeline, runners, self.contents.cases, self.backend_name, tf32, outputs)
+                outcome = check_pipeline(pipeline, self.contents.cases, self.backend_name, tf32, outputs)
             return replace(outcome, checks=[self._excused(c) if c.is_near_miss else c for c in outcome.checks])
 
     def _excused(self, check: Check) -> Check:

@@ -19,7 +19,7 @@ from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import RUNG_OF_DTYPE
 from cosyexport.progress import step
 from cosyexport.runtime.voices.frontend import TOKENIZER
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import Outcome
 from cosyexport.validators.compare.reference_error import with_rounded_logits
 from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm

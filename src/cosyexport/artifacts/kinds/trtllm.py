@@ -21,7 +21,7 @@ from cosyexport.files import sha256_of, write_atomically
 from cosyexport.models.joint_vocab import JointVocab, metadata_name
 from cosyexport.profiles.rungs import RUNG_OF_DTYPE
 from cosyexport.progress import step
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import Outcome, Subject
 from cosyexport.validators.compare.joint_logits import check_joint, renumber
 

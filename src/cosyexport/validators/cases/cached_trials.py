@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 def cached_trials(source: TrialSource) -> Iterator[Trial]:
     runner = source.runner
     chunk = source.dims.flow.chunk_frames
-    samples = [{name: tensor.to(runner.device) for name, tensor in each.tensors.items()} for each in source.samples]
+    samples = [sample.on(runner.device) for sample in source.samples]
     pairs = zip(samples[::2], samples[1::2], strict=True)
     filled = [each for pair in pairs for each in zip(pair, _fill(runner, pair, chunk), strict=True)]
 
@@ -48,10 +48,9 @@ def cached_trials(source: TrialSource) -> Iterator[Trial]:
 
     for name, sizes in corner_sizes(runner.spec):
         yield trial(name, sizes)
-    odd = {
-        axis: min(size, runner.spec.profiles[-1].ranges[axis].maximum) for axis, size in (("frames", 77), ("blocks", 3))
-    }
-    rows = runner.spec.profiles[-1].ranges["rows"].maximum
+    widest = runner.spec.profiles[-1].ranges
+    odd = {"frames": min(77, widest["frames"].maximum), "blocks": min(3, widest["blocks"].maximum)}
+    rows = widest["rows"].maximum
     for first in range(0, len(_parts(filled, odd, chunk)), rows):
         yield trial("unequal pasts", {"rows": rows, **odd}, first)
     for sizes in runner.spec.padded_shapes() if source.every_shape else ():

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.errors import CosyExportError
+from cosyexport.models.flow import Flow
 from cosyexport.models.hift import noise_from_start
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.reference import Reference, true_float32
@@ -65,20 +66,25 @@ def _run(reference: Reference, utterance: Utterance, context: int, networks: Col
     tensors = {f"voice_{name}": tensor(getattr(utterance.voice, name)) for name in ("speaker", "mel", "tokens")}
     tensors |= {"ids": ids, "tokens": tensor(utterance.tokens)}
     if "llm" in networks:
-        tensors["logits"] = reference.talker(ids, torch.arange(len(ids) - len(utterance.tokens), len(ids)))
+        tensors["logits"] = output_of(reference, tensors, "logits")
     if "flow" in networks:
-        for name, streaming in ("mel", False), ("mel_streaming", True):
-            tensors[name] = reference.flow(*flow_inputs(tensors), streaming)
+        tensors |= {name: output_of(reference, tensors, name) for name in ("mel", "mel_streaming")}
         if reference.dims.flow.steps != EULER_STEPS:
             original = copy.copy(reference.flow)
             original.dims = replace(original.dims, steps=EULER_STEPS)
             tensors["mel_ten_steps"] = original(*flow_inputs(tensors), False)
     if "hift" in networks:
-        _audio(
-            reference, tensors["voice_mel"][None]
-        )  # for its peaks: a recording may reach further than the flow's mel
+        _audio(reference, tensors["voice_mel"][None])  # for its peaks, which may be above those of the flow's mel
         tensors |= _audio(reference, tensors["mel"][None])
     return Sample(tensors, utterance.name)
+
+
+def output_of(reference: Reference, utterance: Mapping[str, Tensor], name: str) -> Tensor:
+    """The utterance's "logits", "mel" or "mel_streaming"."""
+    if name == "logits":
+        length = len(utterance["ids"])
+        return reference.talker(utterance["ids"], torch.arange(length - len(utterance["tokens"]), length))
+    return reference.flow(*flow_inputs(utterance), name == "mel_streaming")
 
 
 def _audio(reference: Reference, mel: Tensor) -> dict[str, Tensor]:
@@ -98,3 +104,11 @@ def flow_inputs(utterance: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor
     """The tokens (n,) with the prompt's before them, the prompt's mel (80, frames) and the speaker vector."""
     tokens = torch.cat([utterance["voice_tokens"], utterance["tokens"]])
     return tokens, utterance["voice_mel"], utterance["voice_speaker"]
+
+
+def flow_path(flow: Flow, utterance: Mapping[str, Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """The estimator's conditions (mu, cond, spks) for the utterance, and its x at each step from noise to mel."""
+    tokens, prompt_mel, speaker = flow_inputs(utterance)
+    positions = torch.arange(len(tokens) * flow.dims.frames_per_token, device=tokens.device)
+    conditions = flow.conditions(tokens, prompt_mel, speaker, positions)
+    return conditions, list(flow.path(conditions, positions, streaming=False))

@@ -13,7 +13,7 @@ from cosyexport.models.as_graphs import GraphFunction
 from cosyexport.models.hift import noise_from_start
 from cosyexport.models.reference import Reference
 from cosyexport.profiles.spec import GraphSpec
-from cosyexport.validators.cases.make import flow_inputs, source_of
+from cosyexport.validators.cases.make import flow_inputs, flow_path, source_of
 from cosyexport.validators.cases.store import Sample
 
 ODD_LENGTHS = 7, 67, 201
@@ -121,10 +121,7 @@ def _flow_pairs(maker: SampleMaker) -> Callable[..., Iterator[Sample]]:
     """Makes the conditional and the unconditional row of the first utterance, at any length and step."""
     network = maker.reference.flow
     device = maker.reference.device
-    tokens, prompt_mel, speaker = flow_inputs(maker.utterances[0].tensors)
-    positions = torch.arange(len(tokens) * network.dims.frames_per_token, device=device)
-    conditions = network.conditions(tokens, prompt_mel, speaker, positions)
-    path = list(network.path(conditions, positions, streaming=False))
+    conditions, path = flow_path(network, maker.utterances[0].tensors)
 
     def pair(length: int, step: int, first_frame: int | None = None, label: str = "") -> Iterator[Sample]:
         visible = torch.full((1, length), length, device=device)

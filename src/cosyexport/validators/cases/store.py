@@ -6,15 +6,14 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from cosyexport.models.peaks import Peaks
-from cosyexport.validators.cases.talker_run import TalkerCase
 
 PIPELINE = "pipeline"
 
@@ -25,6 +24,23 @@ class Sample:
 
     tensors: Mapping[str, Tensor]
     label: str = ""
+
+    def on(self, device: torch.device) -> dict[str, Tensor]:
+        return {name: tensor.to(device) for name, tensor in self.tensors.items()}
+
+
+@dataclass(frozen=True)
+class TalkerCase:
+    """One teacher-forced run of the talker: `logits[i]` is the reference's output after position `steps[i]` of `ids`.
+
+    `ids` is the whole input in the joint numbering: a text id as it is, a speech or control id after all text ids.
+    """
+
+    name: str
+    ids: Tensor  # (n,) int64
+    steps: Tensor  # (k,) int64
+    logits: Tensor  # (k, head_size) float32
+    rounded_logits: Tensor | None = None  # what the reference makes of the case in the precision under test
 
 
 def _write_samples(file: Path, samples: Sequence[Sample], metadata: dict[str, str] | None = None) -> None:
@@ -61,12 +77,9 @@ class Cases:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._index = json.loads((folder / "index.json").read_bytes())
+        self.peaks = Peaks(self._index["peaks"])
         self.utterances_sha256: str = self._index.get("utterances_sha256", "")  # of the text and the recordings
         self.talker_symptoms: list[str] = self._index.get("talker_symptoms", [])
-
-    @cached_property
-    def peaks(self) -> Peaks:
-        return Peaks(self._index["peaks"])
 
     def samples(self, graph: str) -> list[Sample]:
         tensors: dict[int, dict[str, Tensor]] = defaultdict(dict)

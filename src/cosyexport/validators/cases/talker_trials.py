@@ -44,7 +44,7 @@ def talker_trials(source: TrialSource) -> Iterator[Trial]:
 
 
 def _points(model: TalkerModel, sample: Sample) -> Iterator[_Point]:
-    tensors = {name: tensor.to(model.device) for name, tensor in sample.tensors.items()}
+    tensors = sample.on(model.device)
     embeddings = model.embed(tensors["ids"].tolist())
     cache = model.prefill(None, embeddings)
     for n, position in enumerate(tensors["steps"].tolist()):

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
+from cosyexport.models.as_graphs import GraphFunction
 from cosyexport.models.hift import noise_from_start
+from cosyexport.models.reference import Reference
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import Axis, GraphSpec, Sizes, TensorSpec
 from cosyexport.runtime.talker.model import Embeddings
@@ -46,6 +48,12 @@ class TrialSource:
     dims: ModelDims
     embeddings: Callable[[], Embeddings]  # the talker's, loaded when called
     every_shape: bool  # whether to add each shape that the runtime pads to
+
+
+def call_reference(reference: Reference, function: GraphFunction, inputs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    """The reference's outputs for a trial's inputs, which are in the graph's order."""
+    tensors = (tensor.to(reference.device) for tensor in inputs.values())
+    return function(reference, *(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
 
 
 def corner_sizes(spec: GraphSpec) -> Iterator[tuple[str, dict[str, int]]]:
@@ -91,11 +99,10 @@ def frame_trials(source: TrialSource) -> Iterator[Trial]:
 class _Row:
     def __init__(self, spec: GraphSpec, axis: str, sample: Sample, dims: ModelDims, device: torch.device) -> None:
         self.label = sample.label
-        tensors = dict(sample.tensors)
-        self.length = tensors[spec.inputs[0].name].shape[spec.inputs[0].shape.index(Axis(axis))]
+        self.tensors = sample.on(device)
+        self.length = self.tensors[spec.inputs[0].name].shape[spec.inputs[0].shape.index(Axis(axis))]
         if any(tensor.name == "noise" for tensor in spec.inputs):
-            tensors["noise"] = noise_from_start(dims.vocoder, self.length)
-        self.tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+            self.tensors["noise"] = noise_from_start(dims.vocoder, self.length).to(device)
 
 
 def _stacked(tensor: TensorSpec, batch: Sequence[_Row], sizes: Sizes, padding: float) -> Tensor:

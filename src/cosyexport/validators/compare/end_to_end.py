@@ -5,7 +5,7 @@ Sampling and phase amplify the smallest error, so both sides get the reference's
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -31,18 +31,15 @@ from cosyexport.validators.compare.graphs import graph_tolerance
 
 
 def check_pipeline(
-    pipeline: Pipeline,
-    runners: Mapping[str, Runner],
-    cases: Cases,
-    backend: str,
-    tf32: bool,
-    outputs: Sequence[str] | None = None,
+    pipeline: Pipeline, cases: Cases, backend: str, tf32: bool, outputs: Sequence[str] | None = None
 ) -> Outcome:
     """Each output for the first utterance alone, and for all as a full batch, of which the worst is reported."""
-    utterances, stages, checks = cases.samples(PIPELINE), _Stages(pipeline, runners["vocoder"]), []
-    rows = _full_batch(runners["talker"])
+    utterances = cases.samples(PIPELINE)
+    stages = _Stages(pipeline)
+    checks = []
+    rows = _full_batch(pipeline.runners["talker"])
     crowd = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
-    blamed = {output: runner for runner in runners.values() for output in runner.spec.blamed_for}
+    blamed = {output: runner for runner in pipeline.runners.values() for output in runner.spec.blamed_for}
     for output in blamed if outputs is None else outputs:
         runner = blamed[output]
         subject = Subject(PIPELINE, backend, runner.rung.name)
@@ -65,10 +62,10 @@ def _rounds(output: str, utterances: list[Sample], crowd: list[Sample], times: i
     if output == "spectrum":
         return {"each utterance": [[utterance] for utterance in utterances]}
     first = utterances[:1]
-    alone = (
-        {"cache miss": [first], "cache hit": [first] * times} if output == "mel_cached" else {"alone": [first] * times}
-    )
-    return alone | {f"{len(crowd)} at once": [crowd] * times}
+    together = {f"{len(crowd)} at once": [crowd] * times}
+    if output == "mel_cached":
+        return {"cache miss": [first], "cache hit": [first] * times} | together
+    return {"alone": [first] * times} | together
 
 
 def _full_batch(talker: Runner) -> int:
@@ -85,15 +82,15 @@ def _at_once(measure: Callable[[Sample], float], utterances: Sequence[Sample]) -
 class _Stages:
     """One method for each output. It returns the error for an utterance."""
 
-    def __init__(self, pipeline: Pipeline, vocoder: Runner) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._vocoder = vocoder
         self._admission = Admission(2**31)
         self.audio: dict[str, np.ndarray] = {}
         self._mels: dict[int, Tensor] = {}  # a CPU takes long to solve an utterance again
 
     def logits(self, utterance: Sample) -> float:
-        ids, tokens = utterance.tensors["ids"].tolist(), utterance.tensors["tokens"].tolist()
+        ids = utterance.tensors["ids"].tolist()
+        tokens = utterance.tensors["tokens"].tolist()
         prompt = ids[: len(ids) - len(tokens) + 1]
         return relative_error(forced_logits(self._pipeline, prompt, tokens), utterance.tensors["logits"])
 
@@ -122,17 +119,16 @@ class _Stages:
         """
         mel = self._mels[id(utterance)] if id(utterance) in self._mels else self._solve(utterance)
         inputs = {"mel": mel[None], "source": utterance.tensors["source"][None], "lengths": torch.tensor(mel.shape[1:])}
-        audio = self._vocoder(inputs)["audio"][0].cpu()
+        audio = self._pipeline.runners["vocoder"](inputs)["audio"][0].cpu()
         self.audio[utterance.label] = audio.numpy()
-        actual, expected = (
-            flow_mel(wave, self._pipeline.dims.mel).exp() for wave in (audio, utterance.tensors["audio"])
-        )
-        return relative_error(actual, expected)
+        dims = self._pipeline.dims.mel
+        return relative_error(flow_mel(audio, dims).exp(), flow_mel(utterance.tensors["audio"], dims).exp())
 
     def _solve(self, utterance: Sample, chunking: Chunking | None = None) -> Tensor:
         tensors = utterance.tensors
         voice = Voice(None, tensors["voice_tokens"], tensors["voice_mel"], tensors["voice_speaker"])
-        planner, read = self._pipeline.planner(voice), reader_of(iter(tensors["tokens"].tolist()))
+        planner = self._pipeline.planner(voice)
+        read = reader_of(iter(tensors["tokens"].tolist()))
         with self._admission.enter() as request:
             windows = planner.streaming(read, chunking) if chunking else planner.offline(read)
             return torch.from_numpy(self._pipeline.mel(windows, voice, request, cached=chunking is not WHOLE))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cosyexport.engines.backends import CPU
+from cosyexport.engines.backend import CPU, Backend
 from cosyexport.engines.onnx_runtime import open_session
 from cosyexport.engines.runner import EngineError, Runner, bind
 from cosyexport.exporters.onnx.layers import centred
@@ -22,6 +22,7 @@ from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.estimator import CONSUMER_FRAMES, GUIDANCE_ROWS, OUTPUT, PART, EstimatorFile
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.progress import bar
+from cosyexport.validators.cases.make import flow_path
 from cosyexport.validators.cases.store import Cases, Sample
 from cosyexport.validators.cases.trials import Trial
 from cosyexport.validators.checks import Check, Subject, relative_error
@@ -55,14 +56,10 @@ def reference_output(flow: Flow, inputs: Mapping[str, Tensor], streaming: bool) 
 
 def estimator_samples(flow: Flow, utterance: Sample, peaks: Peaks) -> list[Sample]:
     """Calls made from an utterance's path to its mel. Adds to `peaks` the scores that centred keys give on it."""
-    tensors = utterance.tensors
-    tokens = torch.cat([tensors["voice_tokens"], tensors["tokens"]])
-    positions = torch.arange(len(tokens) * flow.dims.frames_per_token, device=tokens.device)
     samples = []
     with true_float32():
-        conditions = flow.conditions(tokens, tensors["voice_mel"], tensors["voice_speaker"], positions)
         with _measuring_centred(flow.estimator, peaks):
-            path = list(flow.path(conditions, positions, streaming=False))
+            conditions, path = flow_path(flow, utterance.tensors)
         for label, case in bar(CASES.items(), "Making the estimator's cases", unit="case"):
             inputs = _inputs(flow, path, conditions, *case)
             outputs = {name: reference_output(flow, inputs, name != OUTPUT) for name in (OUTPUT, STREAMING_OUTPUT)}
@@ -127,23 +124,18 @@ class _Consumer:
 
 
 def check_estimator(
-    runner: Runner,
-    file: EstimatorFile,
-    subject: Subject,
-    cases: Cases,
-    *,
-    tf32: bool,
-    over_x: bool,
-    own_errors: ReferenceErrors | None = None,
+    runner: Runner, file: EstimatorFile, backend: Backend, cases: Cases, own_errors: ReferenceErrors | None
 ) -> list[Check]:
-    """`over_x` runs each case again with the output written over `x`, as the original has TensorRT do."""
+    """Where it can, each case runs again with the output written over `x`, as the original has TensorRT do."""
+    subject = Subject(file.label, backend.name, runner.rung.name)
     checks = []
     samples = cases.samples(PART)
     own_error = partial(own_errors.of_trial, partial(_as_graph, file.streaming)) if own_errors else None
-    for aliased in (False, True) if over_x else (False,):
-        consumer = _Consumer(runner, aliased)
-        trials = (_trial(sample, file, ", written over x" if aliased else "") for sample in samples)
-        checks += check_graph(consumer, subject, trials, graph_tolerance(consumer, cases, tf32), own_error=own_error)
+    for over_x in (False, True) if backend.runs_on_torch_streams else (False,):
+        consumer = _Consumer(runner, over_x)
+        trials = (_trial(sample, file, ", written over x" if over_x else "") for sample in samples)
+        limit = graph_tolerance(consumer, cases, backend.rounds_to_tf32)
+        checks += check_graph(consumer, subject, trials, limit, own_error=own_error)
     return checks
 
 

@@ -11,8 +11,7 @@ from cosyexport.engines.runner import EngineError, Runner
 from cosyexport.profiles.spec import TensorSpec
 from cosyexport.validators.cases.store import Cases
 from cosyexport.validators.cases.trials import EVERY_SHAPE, Trial
-from cosyexport.validators.checks import Check, Subject, Tolerance, worst_row
-from cosyexport.validators.tolerances import tolerance
+from cosyexport.validators.checks import Check, Subject, Tolerance, tolerance, worst_row
 
 # Given a failed trial and what the graph made of it, returns the command that replays it.
 SaveFailure = Callable[[Trial, dict[str, Tensor]], str]

@@ -12,7 +12,7 @@ from torch import Tensor
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.models.joint_vocab import JointVocab, metadata_name
 from cosyexport.profiles.rungs import FP16, RUNG_OF_DTYPE
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import Check, Subject, Tolerance, relative_error
 from cosyexport.validators.compare.plain_qwen import read_json
 

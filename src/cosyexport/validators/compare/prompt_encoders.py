@@ -17,8 +17,7 @@ from cosyexport.models.features import ENCODER_RATE, flow_mel, resample, whisper
 from cosyexport.profiles.rungs import FP16, FP32, Rung
 from cosyexport.runtime.voices.encoder_engines import EncoderEngine
 from cosyexport.runtime.voices.encoders import SPEECH_TOKENIZER, PromptEncoders
-from cosyexport.validators.checks import Check, Subject, Tolerance, relative_error
-from cosyexport.validators.tolerances import DEEP_BLOCKS, tolerance
+from cosyexport.validators.checks import DEEP_BLOCKS, Check, Subject, Tolerance, relative_error, tolerance
 
 # Seconds and hertz. They hold both ends of the profile, each length of the last token, both padded lengths, a last
 # pooling window that is whole, nearly whole and nearly empty, and a rate that has no CUDA graph.

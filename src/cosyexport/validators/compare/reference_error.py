@@ -16,9 +16,9 @@ from cosyexport.models.as_graphs import GraphFunction
 from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import TensorSpec
-from cosyexport.validators.cases.store import Sample
-from cosyexport.validators.cases.talker_run import TalkerCase
-from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.cases.make import output_of
+from cosyexport.validators.cases.store import Sample, TalkerCase
+from cosyexport.validators.cases.trials import Trial, call_reference
 from cosyexport.validators.checks import relative_error, worst_row
 
 _PRODUCTS = {"linear", "matmul", "__matmul__", "conv1d", "conv_transpose1d", "scaled_dot_product_attention"}
@@ -73,30 +73,20 @@ class ReferenceErrors:
         """Both sides are run anew: a talker's trial holds the engine's own cache, whose faults must earn it nothing."""
         trial = trial.uncached or trial
         reference = self._reference()
-        inputs = [tensor.to(reference.device) for tensor in trial.inputs.values()]
-        inputs = [tensor.float() if tensor.is_floating_point() else tensor for tensor in inputs]
         index = list(trial.expected).index(output.name)
         with true_float32():
-            plain = function(reference, *inputs)[index]
+            plain = call_reference(reference, function, trial.inputs)[index]
             with self._rounding:
-                rounded = function(reference, *inputs)[index]
+                rounded = call_reference(reference, function, trial.inputs)[index]
         is_padding = trial.expected[output.name].to(plain.device).isnan()
         return worst_row(output, rounded, plain.masked_fill(is_padding, torch.nan))
 
     def of_utterances(self, utterances: Sequence[Sample], output: str) -> float:
         """Of the pipeline's logits or one of its mels. The limits for its audio are far above any rounding."""
+        name = "mel_streaming" if output == "mel_cached" else output
+        if name not in ("logits", "mel", "mel_streaming"):
+            return 0.0
         reference = self._reference()
-        errors = [0.0]
-        for utterance in utterances:
-            tensors = {name: tensor.to(reference.device) for name, tensor in utterance.tensors.items()}
-            with true_float32(), self._rounding:
-                if output == "logits":
-                    positions = torch.arange(len(tensors["ids"]), device=reference.device)
-                    logits = reference.talker(tensors["ids"], positions[-len(tensors["tokens"]) :])
-                    errors.append(relative_error(logits, tensors["logits"]))
-                elif output.startswith("mel"):
-                    streaming = output != "mel"
-                    tokens = torch.cat([tensors["voice_tokens"], tensors["tokens"]])
-                    mel = reference.flow(tokens, tensors["voice_mel"], tensors["voice_speaker"], streaming)
-                    errors.append(relative_error(mel, tensors["mel_streaming" if streaming else "mel"]))
-        return max(errors)
+        inputs = [utterance.on(reference.device) for utterance in utterances]
+        with true_float32(), self._rounding:
+            return max(relative_error(output_of(reference, tensors, name), tensors[name]) for tensors in inputs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,16 @@ from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import MachineError, install_advice
 from cosyexport.models.joint_vocab import JointVocab
-from cosyexport.validators.cases.talker_run import TalkerCase
+from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import Check, Subject, Tolerance
 from cosyexport.validators.compare.joint_logits import PRECISIONS, check_joint, judge_logits, read_vocab
-from cosyexport.validators.compare.plain_qwen import WITH_HEAD_BIAS, read_json, read_transformers, read_trtllm
+from cosyexport.validators.compare.plain_qwen import (
+    WITH_HEAD_BIAS,
+    PlainQwen,
+    read_json,
+    read_transformers,
+    read_trtllm,
+)
 
 PLAIN = "pytorch"
 TRANSFORMERS = "transformers"
@@ -25,15 +32,10 @@ ODD_HEADS = "vLLM takes the head size to be width / heads, which this talker's i
 EQUAL = Tolerance("equal", 0.0)
 SAMPLE_TEXT = "You are a helpful assistant.<|endofprompt|>It's 12 o'clock. [breath]你好。"
 
-Run = Callable[[Subject], list[Check]]
+Reader = Callable[[Path], PlainQwen]
 
 
 def check_talker_hf(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) -> list[Check]:
-    def plainly(subject: Subject) -> list[Check]:
-        model = read_transformers(folder)
-        vocab = read_vocab(folder, dims)
-        return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps))
-
     def in_transformers(subject: Subject) -> list[Check]:
         model = _load(folder)
         vocab = read_vocab(folder, dims)
@@ -41,19 +43,22 @@ def check_talker_hf(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) 
         stops = _equal(subject, "stop ids", model.generation_config.eos_token_id, vocab.stop_ids)
         return [*checks, stops, _check_chat(subject, folder, vocab)]
 
+    plainly = partial(_check_plainly, read_transformers, folder, dims, cases)
     return _run("talker-hf", folder, {PLAIN: plainly, TRANSFORMERS: in_transformers})
 
 
 def check_talker_trtllm(folder: Path, dims: ModelDims, cases: Sequence[TalkerCase]) -> list[Check]:
-    """The checkpoint alone. `pipeline.trtllm` checks the engine that is built from it."""
-
-    def plainly(subject: Subject) -> list[Check]:
-        model = read_trtllm(folder)
-        vocab = read_vocab(folder, dims)
-        top_k = dims.talker.sampling.top_k
-        return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps), top_k)
-
+    """The checkpoint alone. The engine that is built from it has a check of its own."""
+    plainly = partial(_check_plainly, read_trtllm, folder, dims, cases, top_k=dims.talker.sampling.top_k)
     return _run("talker-trtllm", folder, {PLAIN: plainly})
+
+
+def _check_plainly(
+    read: Reader, folder: Path, dims: ModelDims, cases: Sequence[TalkerCase], subject: Subject, top_k: int | None = None
+) -> list[Check]:
+    model = read(folder)
+    vocab = read_vocab(folder, dims)
+    return check_joint(subject, vocab, cases, lambda ids, steps: model.logits(model.embedding[ids], steps), top_k)
 
 
 def check_talker_vllm(
@@ -83,7 +88,7 @@ def check_talker_vllm(
     return _run("talker-vllm", folder, {PLAIN: plainly, TRANSFORMERS: in_transformers})
 
 
-def _run(part: str, folder: Path, runs: dict[str, Run]) -> list[Check]:
+def _run(part: str, folder: Path, runs: dict[str, Callable[[Subject], list[Check]]]) -> list[Check]:
     checks = []
     for backend, run in runs.items():
         subject = Subject(part, backend, _precision(folder))
@@ -125,21 +130,9 @@ def _embed(ids: Tensor, talker: TalkerDims, text: Tensor, speech: Tensor) -> Ten
     return prompt
 
 
-@contextmanager
-def _without_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            logging.enable_progress_bar()
-
-
 def _load(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM, Qwen2ForCausalLM
+    from transformers.utils import logging
 
     class WithHeadBias(Qwen2ForCausalLM):
         """Stands for the class that the original registers with vLLM."""
@@ -149,7 +142,10 @@ def _load(folder: Path) -> Any:
             self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size)
 
     has_bias = read_json(folder / "config.json").get("architectures") == [WITH_HEAD_BIAS]
-    with _without_bars():
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
         model, found = (WithHeadBias if has_bias else AutoModelForCausalLM).from_pretrained(
             folder, dtype="auto", output_loading_info=True, local_files_only=True, trust_remote_code=False
         )

@@ -19,11 +19,11 @@ from torch import Tensor
 from cosyexport.engines.runner import EngineError, Runner
 from cosyexport.files import link_or_copy
 from cosyexport.models.as_graphs import GraphFunction
-from cosyexport.models.reference import Reference
+from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.spec import GraphSpec, TensorSpec
-from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.cases.trials import Trial, call_reference
 from cosyexport.validators.checks import Tolerance, relative_error
-from cosyexport.validators.diagnose.faults import Fault, find_fault, own_sizes, reference_outputs, shrink, take_row
+from cosyexport.validators.diagnose.faults import Fault, find_fault, own_sizes, shrink, take_row
 
 # A block's error can be within the tolerance and still be the cause: later layers enlarge it.
 SHARE_OF_FINAL_ERROR = 0.25
@@ -109,10 +109,10 @@ def _hooked(
     def keep(block: str, module: Any, arguments: Any, output: Any) -> None:
         seen[block] = (output[0] if isinstance(output, tuple) else output)[0]
 
-    with ExitStack() as hooks:
+    with true_float32(), ExitStack() as hooks:
         for block in spec.blocks:
             hooks.enter_context(network.get_submodule(block).register_forward_hook(partial(keep, block)))
-        reference_outputs(spec, inputs, partial(function, reference))
+        call_reference(reference, function, inputs)
     return seen
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from cosyexport.engines.runner import Runner
-from cosyexport.models.reference import true_float32
+from cosyexport.models.as_graphs import GraphFunction
+from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.graphs import ROWS
 from cosyexport.profiles.spec import Axis, GraphSpec, TensorSpec
-from cosyexport.validators.cases.trials import Trial
+from cosyexport.validators.cases.trials import Trial, call_reference
 from cosyexport.validators.checks import Tolerance, relative_error
 
 
@@ -49,28 +50,18 @@ def shrink(runner: Runner, fault: Fault, limit: Tolerance) -> Fault:
 
 
 def on_equal_inputs(
-    runner: Runner, fault: Fault, limit: Tolerance, reference: Callable[..., tuple[Tensor, ...]]
+    runner: Runner, fault: Fault, limit: Tolerance, reference: Reference, function: GraphFunction
 ) -> Fault:
     """Expect what the reference makes of these very inputs, unless that hides the fault.
 
     A talker's trial holds the faulty graph's own cache, with which even a mended graph misses the cases' logits.
     """
-    outputs = reference_outputs(runner.spec, fault.trial.inputs, reference)
-    expected = {
-        name: old.where(old.isnan(), outputs[name].to(old.device)) for name, old in fault.trial.expected.items()
-    }
+    with true_float32():
+        outputs = call_reference(reference, function, fault.trial.inputs)
+    pairs = zip(fault.trial.expected.items(), outputs, strict=True)
+    expected = {name: old.where(old.isnan(), new.to(old.device)) for (name, old), new in pairs}
     equal = replace(fault, trial=replace(fault.trial, expected=expected))
     return equal if equal.error(runner(equal.trial.inputs)) > limit.limit else fault
-
-
-def reference_outputs(
-    spec: GraphSpec, inputs: Mapping[str, Tensor], reference: Callable[..., tuple[Tensor, ...]]
-) -> dict[str, Tensor]:
-    """`reference` takes the graph's inputs, on the CPU."""
-    tensors = (inputs[declared.name].cpu() for declared in spec.inputs)
-    with true_float32():
-        outputs = reference(*(t.float() if t.is_floating_point() else t for t in tensors))
-    return {declared.name: output for declared, output in zip(spec.outputs, outputs, strict=True)}
 
 
 def own_sizes(spec: GraphSpec, fault: Fault) -> dict[str, int]:
@@ -98,7 +89,5 @@ def take_row(spec: GraphSpec, fault: Fault, sizes: Mapping[str, int]) -> Trial:
         return rows[tuple(slice(size) for size in declared.sized(sizes))]
 
     inputs = {declared.name: taken(declared, fault.trial.inputs[declared.name]) for declared in spec.inputs}
-    expected = {
-        declared.name: taken(declared, fault.trial.expected[declared.name]) for declared in fault.trial.judged(spec)
-    }
+    expected = {output.name: taken(output, fault.trial.expected[output.name]) for output in fault.trial.judged(spec)}
     return replace(fault.trial, sizes=sizes, inputs=inputs, expected=expected)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +28,19 @@ def why_not_saved(runner: Runner, fault: Fault) -> str | None:
 
 def write_case(root: Path, folder: str, runner: Runner, fault: Fault, limit: Tolerance) -> str:
     """Write `root/folder`, and return the arguments with which `polygraphy run`, started in `root`, judges it."""
+    from polygraphy.comparator import RunResults
+    from polygraphy.json import to_json
+
     inputs = {
         tensor.name: fault.trial.inputs[tensor.name].to("cpu", tensor_dtype(tensor, runner.rung)).contiguous().numpy()
         for tensor in runner.spec.inputs
     }
     expected, comparison = _by_l2(fault, limit) if _is_plain(fault) else _by_script(fault, limit)
-    _save(root / folder, inputs, expected)
+    results = RunResults()
+    results.add([expected], runner_name="reference")
+    (root / folder).mkdir(parents=True)
+    (root / folder / "inputs.json").write_text(to_json([inputs]), encoding="utf-8")
+    (root / folder / "expected.json").write_text(to_json(results), encoding="utf-8")
     files = ["--load-inputs", f"{folder}/inputs.json", "--load-outputs", f"{folder}/expected.json"]
     return f"{shlex.join(files)} {comparison}"
 
@@ -58,14 +64,3 @@ def _by_script(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], s
     fault.row_of(one_row).copy_(fault.row_of(expected))
     arrays = {fault.output.name: one_row.numpy(), padded_compare.TOLERANCE: np.array([limit.limit])}
     return arrays, f'--compare-func-script "$(python -m {padded_compare.__name__})"'
-
-
-def _save(folder: Path, inputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> None:
-    from polygraphy.comparator import RunResults
-    from polygraphy.json import to_json
-
-    results = RunResults()
-    results.add([expected], runner_name="reference")
-    folder.mkdir(parents=True)
-    (folder / "inputs.json").write_text(to_json([inputs]), encoding="utf-8")
-    (folder / "expected.json").write_text(to_json(results), encoding="utf-8")

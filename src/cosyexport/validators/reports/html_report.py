@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -19,50 +18,35 @@ from cosyexport.validators.cases.store import Sample
 from cosyexport.validators.reports import charts, media
 from cosyexport.validators.reports.report import REPLAY, Report, describe, reasons, summarize
 
-PEAK_SCALE = charts.LogScale(0, 6)
+TEMPLATE = files("cosyexport") / "data" / "parity.html.jinja"
 
 
 def render_html(
     report: Report, manifest: Manifest, peaks: Mapping[str, Peaks], utterance: Sample | None, mel: MelDims
 ) -> str:
     """`peaks` has those of each graph that can run in fp16. `utterance` is the one that `report.audio` speaks."""
-    return _template().render(
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         report=report,
         manifest=manifest,
         counts=Counter(check.status for check in report.checks),
-        summaries=sorted(summarize(report.checks), key=lambda line: ("fail", "pass", "not run").index(line.status)),
+        summaries=sorted(summarize(report.checks), key=lambda row: ("fail", "pass", "not run").index(row[0].status)),
         reasons=reasons(report),
         scale=charts.error_scale(report.checks),
         backends=list(dict.fromkeys(check.backend for check in report.checks if check.tolerance)),
         length_charts=charts.length_charts(report.checks),
         headrooms={graph: charts.headrooms(own) for graph, own in peaks.items()},
-        utterance=utterance and _utterance(report, utterance, mel),
-    )
-
-
-def _utterance(report: Report, utterance: Sample, mel: MelDims) -> dict[str, Any]:
-    reference = utterance.tensors["audio"].numpy()
-    return {
-        "name": utterance.label,
-        "seconds": len(reference) / mel.sample_rate,
-        "reference": media.recording(reference, reference, mel),
-        "engines": {backend: media.recording(audio, reference, mel) for backend, audio in report.audio.items()},
-    }
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, finalize=_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.globals.update(
+        peak_scale=charts.LogScale(0, 6),
+        utterance=utterance,
+        mel=mel,
         describe=describe,
         media=media,
-        peak_scale=PEAK_SCALE,
         FP16_MAX=FP16_MAX,
         SAFE_PEAK=FP16.safe_peak,
         REPLAY=REPLAY,
     )
-    return environment.from_string((files("cosyexport") / "data" / "parity.html.jinja").read_text(encoding="utf-8"))
 
 
 def _text(value: object) -> object:

@@ -1,16 +1,16 @@
-"""The verdict on a bundle, and its table."""
+"""The verdict on a bundle, and its table for a terminal and in Markdown."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cosyexport.tables import columns, printable
-from cosyexport.validators.checks import Check, Status, Tolerance
+from cosyexport.tables import columns, markdown_table, markdown_text, printable
+from cosyexport.validators.cases.store import PIPELINE
+from cosyexport.validators.checks import Check
 
 COLUMNS = "graph", "back end", "precision", "checks", "worst error", "tolerance", "result"
 REPLAY = "To replay a failing case, run in the bundle's folder:"
@@ -52,28 +52,13 @@ class Report:
         return not self.failures and any(check.status == "pass" for check in self.checks)
 
 
-def check_from_json(data: Mapping[str, Any]) -> Check:
-    return Check(**{**data, "tolerance": data["tolerance"] and Tolerance(**data["tolerance"])})
-
-
-@dataclass(frozen=True)
-class Summary:
-    """All the checks of one artifact on one back end."""
-
-    graph: str
-    backend: str
-    precision: str
-    status: Status
-    count: int
-    worst: Check
-
-
-def summarize(checks: Iterable[Check]) -> list[Summary]:
+def summarize(checks: Iterable[Check]) -> list[tuple[Check, int]]:
+    """For each artifact on each back end, its worst check and how many it has. The pipeline's outputs count apart."""
     groups: dict[tuple[str, str, str, bool], list[Check]] = defaultdict(list)
     for check in checks:
-        name = f"{check.graph} {check.output}" if check.graph == "pipeline" and check.output else check.graph
-        groups[name, check.backend, check.precision, check.status == "not run"].append(check)
-    return [Summary(*key[:3], (worst := worst_of(group)).status, len(group), worst) for key, group in groups.items()]
+        name = f"{check.graph} {check.output}" if check.graph == PIPELINE and check.output else check.graph
+        groups[name, check.backend, check.precision, check.status == "not run"].append(replace(check, graph=name))
+    return [(worst_of(group), len(group)) for group in groups.values()]
 
 
 def worst_of(checks: Sequence[Check]) -> Check:
@@ -97,21 +82,20 @@ def describe(check: Check) -> str:
 
 def table_rows(report: Report) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for line in summarize(report.checks):
-        check = line.worst
+    for check, count in summarize(report.checks):
         error = "-" if check.error is None else f"{check.error:.1e}"
         limit = "-" if check.tolerance is None else f"{check.tolerance.limit:.1e} ({check.tolerance.basis})"
-        result = f"FAIL: {printable(check.case)}" if line.status == "fail" else line.status
-        rows.append((line.graph, line.backend, line.precision, str(line.count), error, limit, result))
+        result = f"FAIL: {printable(check.case)}" if check.status == "fail" else check.status
+        rows.append((check.graph, check.backend, check.precision, str(count), error, limit, result))
     return rows
 
 
 def reasons(report: Report) -> list[str]:
     """What the table's numbers cannot say. Graphs that share a reason share a line."""
     graphs: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for line in summarize(report.checks):
-        if line.status != "pass" and line.worst.reason:
-            graphs[line.backend, line.status, line.worst.reason].append(line.graph)
+    for check, _ in summarize(report.checks):
+        if check.status != "pass" and check.reason:
+            graphs[check.backend, check.status, check.reason].append(check.graph)
     ran = {check.backend for check in report.checks if check.tolerance}
     return [
         f"{', '.join(names) + ' with ' if backend in ran else ''}{backend}: {status}. {reason}"
@@ -124,3 +108,17 @@ def table(report: Report) -> str:
     below = *reasons(report), *report.notes, *map(str, report.explanations), *replays
     verdict = f"Parity: {'pass' if report.passed else 'FAIL'}"
     return "\n".join([columns([COLUMNS, *table_rows(report)]), "", *below, verdict])
+
+
+def render_markdown(report: Report, model: str, provenance: Mapping[str, str] | None = None) -> str:
+    """Short enough for a CI job's summary."""
+    sections = [
+        f"## Parity of {markdown_text(model)}: {'pass' if report.passed else 'FAIL'}",
+        markdown_text(", ".join(f"{network}: {files}" for network, files in (provenance or {}).items())),
+        *(markdown_text(f"Ran with {backend['library']} on {backend['device']}.") for backend in report.backends),
+        markdown_table(COLUMNS, table_rows(report)),
+        "\n".join(f"- {markdown_text(line)}" for line in (*reasons(report), *report.notes, *report.explanations)),
+        REPLAY if report.replays else "",
+        *(f"    {printable(command)}" for command in report.replays),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
