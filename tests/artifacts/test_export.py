@@ -112,10 +112,12 @@ def test_a_full_disk_leaves_it_whole_and_nothing_behind(tiny_folder, previous, m
     assert [path.name for path in previous.parent.iterdir()] == ["bundle"]
 
 
+def check_vllm_with(monkeypatch, check):
+    monkeypatch.setitem(parts.FORMATS, "talker-vllm", parts.FORMATS["talker-vllm"]._replace(check=check))
+
+
 def test_a_bundle_that_fails_parity_is_put_beside_it(tiny_folder, previous, monkeypatch):
-    monkeypatch.setattr(
-        parts, "check_talker_vllm", lambda *_: [Subject("talker-vllm", "test", "bf16").failed("a", "b")]
-    )
+    check_vllm_with(monkeypatch, lambda *_: [Subject("talker-vllm", "test", "bf16").failed("a", "b")])
     assert "bundle.failed/reports" in refused("all", tiny_folder, "-o", previous, *QUICK, status=1)
     assert Bundle.open(previous.with_name("bundle.failed")).read_json("reports/parity.json")["verdict"] == "fail"
 
@@ -140,7 +142,7 @@ def test_a_fault_of_the_machine_does_not_cost_the_export(tiny_folder, tmp_path, 
         raise MachineError("Memory ran out.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "check_talker_vllm", full)
+        check_vllm_with(patch, full)
         assert "Memory ran out. The export is kept" in refused("all", tiny_folder, "-o", tmp_path / "bundle", *QUICK)
     assert "Parity: pass" in run("verify", tmp_path / "bundle").stdout
 

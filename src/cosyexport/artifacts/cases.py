@@ -66,9 +66,8 @@ def make_cases(
         needed = [name for name, network in wanted.items() if network not in kept]
         made = {PIPELINE: whole}
         if "runtime" in contents.options.parts:
-            made |= graph_samples(
-                reference, {name: s for name, s in contents.declared.items() if name in needed}, whole
-            )
+            specs = {name: spec for name, spec in contents.declared.items() if name in needed}
+            made |= graph_samples(reference, specs, whole)
         elif "talker" in needed:  # on a CPU, its whole context takes many times as long
             maker = samples.SampleMaker(reference, talker, REGISTRY["talker"].reference, whole)
             with true_float32():

@@ -45,12 +45,8 @@ class Options:
     limits: Limits = field(default_factory=Limits)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "precision": self.precision,
-            "talker_dtype": self.talker_dtype,
-            "parts": [*self.parts],
-            **asdict(self.limits),
-        }
+        named = {"precision": self.precision, "talker_dtype": self.talker_dtype, "parts": [*self.parts]}
+        return named | asdict(self.limits)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Options:

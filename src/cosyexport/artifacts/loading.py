@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.catalog import ready_verdicts, runtime_artifacts
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.kinds.graph import Engines, Graph
+from cosyexport.artifacts.kinds.graph import Graph
 from cosyexport.artifacts.kinds.kernels import FusedKernels
+from cosyexport.artifacts.kinds.pipeline import open_pipeline
 from cosyexport.artifacts.kinds.prompt_encoder import PromptEncoder
 from cosyexport.artifacts.settle import Artifact
 from cosyexport.artifacts.trtllm_talker import trtllm_talker
@@ -24,13 +24,12 @@ from cosyexport.bundle.hub.pull import pull_bundle
 from cosyexport.checkpoint.hub.ids import is_hub_id
 from cosyexport.engines.backend import Backend
 from cosyexport.engines.backends import available_backends
-from cosyexport.engines.runner import Runner, memory_errors
+from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.talker.remote import RemoteTalker
-from cosyexport.runtime.talker.sampling import Sampler, sample
-from cosyexport.runtime.voices.encoder_engines import FALLBACK_COST, EncoderEngine
+from cosyexport.runtime.voices.encoder_engines import FALLBACK_COST
 from cosyexport.runtime.voices.frontend import Frontend
 
 TALKERS = "auto", "trtllm"
@@ -68,18 +67,19 @@ def load_runtime(
     cache_gb: float | None = None,
 ) -> Runtime:
     """The arguments are those of `Synthesizer.load`."""
-    _check_talker(talker, talker_url)
+    if talker not in TALKERS:
+        raise CosyExportError(f"talker is {talker!r:.50}. Give one of: {', '.join(TALKERS)}.")
+    if talker == "trtllm" and talker_url is not None:
+        raise CosyExportError("The talker `trtllm` starts a server of its own. Leave out that or the talker's URL.")
     chosen = available_backends(backend, device)[0]
     contents = find_bundle(bundle, revision, [chosen.key])
     contents.require_runtime()
     contents.bundle.check_sizes()
     contents.bundle.check(["frontend", "graphs", "cases", f"engines/{chosen.key}"])  # the rest when it is read
-    verdicts = _verified(
-        contents, chosen, fused=backend == "auto", local_talker=talker == "auto" and talker_url is None
-    )
-    frontend = Frontend(
-        contents.bundle.path("frontend"), contents.dims, chosen.device.index, _encoder_engines(verdicts)
-    )
+    local_talker = talker == "auto" and talker_url is None
+    verdicts = _verified(contents, chosen, fused=backend == "auto", local_talker=local_talker)
+    encoders = {a.file_name: a.engine(verdict) for a, verdict in verdicts.items() if isinstance(a, PromptEncoder)}
+    frontend = Frontend(contents.bundle.path("frontend"), contents.dims, chosen.device.index, encoders)
     precisions = {artifact.name: verdict.rung for artifact, verdict in verdicts.items()}
     with ExitStack() as stack:
         remote = None
@@ -88,17 +88,11 @@ def load_runtime(
         elif talker_url is not None:
             options: dict[str, Any] = {"model": talker_model, "api_key": talker_api_key, "timeout": talker_timeout}
             remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options)
-        runners, sampler = _open(verdicts)
-        pipeline = bundle_pipeline(contents, runners, batch_invariant, remote, sampler, chosen.rows_are_alike, cache_gb)
+        graphs = [artifact for artifact in verdicts if isinstance(artifact, Graph)]
+        fused = [artifact.open() for artifact in verdicts if isinstance(artifact, FusedKernels)]
+        pipeline = open_pipeline(graphs, fused, remote, batch_invariant, chosen.rows_are_alike, cache_gb)
         log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
         return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions, stack.pop_all())
-
-
-def _check_talker(talker: str, talker_url: str | None) -> None:
-    if talker not in TALKERS:
-        raise CosyExportError(f"talker is {talker!r:.50}. Give one of: {', '.join(TALKERS)}.")
-    if talker == "trtllm" and talker_url is not None:
-        raise CosyExportError("The talker `trtllm` starts a server of its own. Leave out that or the talker's URL.")
 
 
 def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: bool) -> dict[Artifact, Verdict]:
@@ -124,21 +118,6 @@ def _verified(contents: Contents, backend: Backend, fused: bool, local_talker: b
         and verdict.passed
         and (local_talker or artifact.spec.stage != "talker")
     }
-
-
-def _encoder_engines(verdicts: dict[Artifact, Verdict]) -> dict[str, EncoderEngine]:
-    return {
-        artifact.file_name: artifact.engine(verdict)
-        for artifact, verdict in verdicts.items()
-        if isinstance(artifact, PromptEncoder)
-    }
-
-
-def _open(artifacts: Collection[Artifact]) -> tuple[dict[str, Runner], Sampler]:
-    engines = Engines(artifact for artifact in artifacts if isinstance(artifact, Graph))
-    fused = [artifact.open() for artifact in artifacts if isinstance(artifact, FusedKernels)]
-    runners = {name: runner for kernels in fused for name, runner in kernels.runners.items()}
-    return engines.beside(runners), next((kernels.sampler for kernels in fused if kernels.sampler), sample)
 
 
 def find_bundle(name: str | os.PathLike[str], revision: str | None = None, keys: Collection[str] = ()) -> Contents:

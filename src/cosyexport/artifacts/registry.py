@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from cosyexport.artifacts.fused import FLOW_KERNELS, TALKER_KERNELS, VOCODER_KERNELS, Kernels
 from cosyexport.checkpoint.config.dims import ModelDims
+from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.engines.runner import Runner
 from cosyexport.exporters.onnx.flow import FlowGraph, encoder_graph
 from cosyexport.exporters.onnx.pitch import PitchGraph, source_graph
@@ -22,7 +24,8 @@ from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import bar
-from cosyexport.runtime.talker.model import Embeddings
+from cosyexport.runtime.pipeline import Pipeline
+from cosyexport.runtime.talker.model import Embeddings, TalkerModel
 from cosyexport.validators.cases import samples
 from cosyexport.validators.cases.cached_trials import cached_trials
 from cosyexport.validators.cases.samples import SampleMaker
@@ -109,3 +112,15 @@ def graph_trials(
     """`every_shape` adds each shape that the runtime pads to, since an engine may choose other kernels for each."""
     name = runner.spec.name
     return REGISTRY[name].trials(TrialSource(runner, cases.samples(name), dims, embeddings, every_shape))
+
+
+def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], batch_invariant: bool = False) -> Pipeline:
+    """The runtime on plain PyTorch."""
+    runners = {
+        name: TorchRunner(spec, partial(REGISTRY[name].reference, reference), reference.device)
+        for name, spec in specs.items()
+        if not REGISTRY[name].reads_own_cache
+    }
+    tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
+    talker = TalkerModel(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))
+    return Pipeline(reference.dims, runners, talker, batch_invariant)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, read_verdict
+from cosyexport.engines.backend import Backend
 from cosyexport.engines.runner import EngineError
 from cosyexport.errors import CosyExportError, MachineError
+from cosyexport.files import sha256_of, write_atomically
 from cosyexport.jobs import Job, run_jobs
 from cosyexport.progress import log
 from cosyexport.validators.checks import Outcome, Subject
@@ -34,6 +38,7 @@ class Artifact(Protocol):
     @property
     def verdict_file(self) -> str | None:
         """None for an artifact that is checked anew each time."""
+        return None
 
     def why_not(self) -> str | None:
         """Why it cannot be checked on this machine, or as things stand."""
@@ -65,6 +70,28 @@ class Artifact(Protocol):
     def unjudged(self, candidate: Candidate) -> Verdict:
         chosen = {part.name: getattr(candidate, part.name) for part in fields(Candidate)}
         return Verdict(graph=self.name, **chosen, **vars(self.fingerprint(candidate)))
+
+    def subject(self, rung: str) -> Subject:
+        return Subject(self.name, self.backend_name, rung)
+
+    def write_as_built(self, candidate: Candidate, plan: Path) -> None:
+        """Put a verdict with no checks beside a new plan, so that both join the bundle in one commit."""
+        built = replace(self.unjudged(candidate), plan=plan.name, plan_sha256=sha256_of(plan))
+        write_atomically(plan.with_name(f"{self.name}.json"), json.dumps(built.to_json(), indent=1) + "\n")
+
+
+class OnBackend(Artifact):
+    """An artifact whose verdict holds for one back end on one device."""
+
+    def __init__(self, contents: Contents, backend: Backend, name: str) -> None:
+        self.contents = contents
+        self.backend = backend
+        self.name = name
+        self.backend_name = backend.name
+
+    @property
+    def verdict_file(self) -> str:
+        return f"engines/{self.backend.key}/{self.name}.json"
 
 
 def settle(artifact: Artifact, failed: Verdict | None = None, *, again: bool = True, check: bool = True) -> Verdict:
@@ -98,7 +125,10 @@ def settle(artifact: Artifact, failed: Verdict | None = None, *, again: bool = T
         if verdict.gave_up and not artifact.remembers_giving_up:
             return _not_run(artifact, reason)
         verdict = replace(verdict, passed=None, checks=_not_run(artifact, reason).checks)
-    _record(artifact, verdict)
+    if artifact.verdict_file and artifact.contents.bundle.writable:
+        artifact.contents.bundle.write_json(artifact.verdict_file, verdict.to_json())
+    elif artifact.verdict_file:
+        log.warning("A read-only bundle cannot keep this verdict. Run `cosyexport verify` on a copy, and use that.")
     return verdict
 
 
@@ -115,7 +145,7 @@ def _attempt(artifact: Artifact, candidate: Candidate, check: bool, is_last: boo
     except EngineError as error:
         if is_last and not check and not artifact.fallback:
             raise
-        outcome = Outcome([Subject(artifact.name, artifact.backend_name, candidate.rung).failed("load", str(error))])
+        outcome = Outcome([artifact.subject(candidate.rung).failed("load", str(error))])
     statuses = {check.status for check in outcome.checks} - {"not run"}
     passed = statuses == {"pass"} if statuses else None
     verdict = replace(artifact.unjudged(candidate), passed=passed, checks=outcome.checks, audio=outcome.audio)
@@ -123,17 +153,8 @@ def _attempt(artifact: Artifact, candidate: Candidate, check: bool, is_last: boo
 
 
 def _not_run(artifact: Artifact, reason: str) -> Verdict:
-    row = Subject(artifact.name, artifact.backend_name, "-").not_run("all", reason)
+    row = artifact.subject("-").not_run("all", reason)
     return Verdict(graph=artifact.name, rung="-", device="", library="", graph_sha256="", checks=[row])
-
-
-def _record(artifact: Artifact, verdict: Verdict) -> None:
-    if artifact.verdict_file is None:
-        return
-    if artifact.contents.bundle.writable:
-        artifact.contents.bundle.write_json(artifact.verdict_file, verdict.to_json())
-    else:
-        log.warning("A read-only bundle cannot keep this verdict. Run `cosyexport verify` on a copy, and use that.")
 
 
 def known_verdicts(artifacts: Sequence[Artifact], unwritten: Collection[str] = ()) -> dict[Artifact, Verdict]:
@@ -160,13 +181,8 @@ def settle_all(
         needs = [jobs[needed] for needed in artifact.needs if needed in jobs]
         needs += [exports[artifact.name]] if artifact.name in exports else []
         name = f"The job for {artifact.name} with {artifact.backend_name}"
-        jobs[artifact] = Job(
-            name,
-            partial(_settle_after, artifact, again, check),
-            artifact.gigabytes,
-            needs,
-            optional=bool(artifact.fallback),
-        )
+        call = partial(_settle_after, artifact, again, check)
+        jobs[artifact] = Job(name, call, artifact.gigabytes, needs, optional=bool(artifact.fallback))
     everything = [*dict.fromkeys(exports.values()), *jobs.values()]
     results = dict(zip(everything, run_jobs(everything), strict=True))
     for artifact, job in jobs.items():

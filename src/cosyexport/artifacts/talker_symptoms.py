@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from cosyexport.artifacts.assembly import reference_pipeline
+from cosyexport.artifacts.registry import reference_pipeline
 from cosyexport.checkpoint.config.dims import TalkerDims
 from cosyexport.models.reference import Reference, true_float32
 from cosyexport.profiles.graphs import runtime_graphs

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cosyexport.artifacts.assembly import reference_pipeline
+from cosyexport.artifacts.registry import reference_pipeline
 from cosyexport.artifacts.verdict import digest
 from cosyexport.errors import CosyExportError
 from cosyexport.files import sha256_of

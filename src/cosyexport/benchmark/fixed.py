@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cosyexport.artifacts.assembly import reference_pipeline
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.loading import Runtime
+from cosyexport.artifacts.registry import reference_pipeline
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.benchmark import probes
 from cosyexport.benchmark.clients import measure_load

@@ -62,39 +62,25 @@ require_option = click.option(
 )
 
 
-def _export(
-    model: str | None,
-    output: Path,
-    fp16: bool,
-    only: str | None,
-    max_frames: int,
-    max_batch: int,
-    max_context: int,
-    steps: int,
-    talker_dtype: str | None,
-    source: str,
-    revision: str | None,
-    cases: Path | None,
-    **swaps: str | None,
-) -> Export:
+def _export(output: Path, fp16: bool, only: str | None, talker_dtype: str | None, **flags: Any) -> Export:
+    """The other flags are named as the networks, or as the fields of Limits and Export."""
     from cosyexport.artifacts.contents import PARTS, Options
-    from cosyexport.checkpoint.source import DEFAULT_MODEL
+    from cosyexport.checkpoint.families import NETWORKS
     from cosyexport.commands.export import Export
     from cosyexport.profiles.spec import Limits
 
     asked = PARTS if only is None else [part.strip() for part in only.split(",") if part.strip()]
     if not asked or set(asked) - set(PARTS):
         raise CosyExportError(f"--only {only!r} is not a list of parts. Choose among {', '.join(PARTS)}.")
+    given = {name: value for name, value in flags.items() if value is not None}
     chosen = Options(
         "fp16" if fp16 else "fp32",
         talker_dtype or ("bfloat16" if fp16 else "float32"),
         tuple(part for part in PARTS if part in asked),
-        Limits(max_frames, max_batch, max_context),
+        Limits(given.pop("max_frames"), given.pop("max_batch"), given.pop("max_context")),
     )
-    given = {network: file for network, file in swaps.items() if file is not None}
-    return Export(
-        DEFAULT_MODEL if model is None else model, output, chosen, revision, given, cases, source=source, steps=steps
-    )
+    swaps = {network: given.pop(network) for network in NETWORKS if network in given}
+    return Export(destination=output, options=chosen, swaps=swaps, **given)
 
 
 def _conclude(report: Report, bundle: Path) -> None:
@@ -130,12 +116,10 @@ def all_steps(
 @click.option("--device", metavar="cpu|cuda|cuda:N", help="Where the reference makes the parity cases.")
 def export(device: str | None, **export: Any) -> None:
     """Write MODEL's graphs, parity cases and files for other runtimes."""
-    from dataclasses import replace
-
     from cosyexport.commands.export import export_bundle
     from cosyexport.engines.backends import CPU, chosen_gpu
 
-    export_bundle(job := replace(_export(**export), device=chosen_gpu(device) or CPU))
+    export_bundle(job := _export(**export, device=chosen_gpu(device) or CPU))
     click.echo(f"The bundle is in {job.destination}. Next: cosyexport build, then cosyexport verify.")
 
 

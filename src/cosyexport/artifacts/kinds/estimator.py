@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from cosyexport.artifacts.contents import Contents, cases_file
-from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.settle import OnBackend, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest
 from cosyexport.checkpoint.source import Checkpoint
 from cosyexport.engines.backend import CPU, Backend
@@ -73,26 +73,20 @@ def _write(contents: Contents, files: Sequence[EstimatorFile], rung: Rung, stepp
             (scratch / _rung_file(file)).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
-class DropInEstimator(Artifact):
+class DropInEstimator(OnBackend):
     """One file serves every back end, so a failure on any of them replaces it, and all check it again."""
 
     def __init__(self, contents: Contents, file: EstimatorFile, backends: Sequence[Backend]) -> None:
-        self.contents = contents
+        super().__init__(contents, backends[0], file.label)
         self.file = file
         self.backends = backends
         self.spec = estimator_spec(contents.dims, file)
-        self.name = file.label
-        self.backend_name = backends[0].name
         self.gigabytes = _gigabytes(contents, file, on_cpu=any(backend.device == CPU for backend in backends))
-
-    @property
-    def verdict_file(self) -> str:
-        return f"engines/{self.backends[0].key}/{self.name}.json"
 
     def fingerprint(self, candidate: Candidate) -> Fingerprint:
         return Fingerprint(
-            device=self.backends[0].device_name,
-            library=self.backends[0].library,
+            device=self.backend.device_name,
+            library=self.backend.library,
             graph_sha256=self.contents.bundle.sha256(self.file.path),
             profile_sha256=digest(self.spec.profile_hash, [backend.key for backend in self.backends]),
             cases_sha256=self.contents.bundle.sha256(cases_file(PART)),

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,18 +14,16 @@ from torch import Tensor
 
 from cosyexport.artifacts.contents import EMBEDDINGS, Contents, cases_file, graph_file, weights_file
 from cosyexport.artifacts.registry import REGISTRY, export_graph, graph_trials
-from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.settle import OnBackend, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.engines.backend import CPU, PLAIN, Backend, BackendRunner, RunOptions
 from cosyexport.engines.runner import Runner, own_stream
-from cosyexport.engines.scratch import Scratch
-from cosyexport.files import sha256_of, write_atomically
 from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import log, step
 from cosyexport.validators.cases.trials import Trial
-from cosyexport.validators.checks import Outcome, Subject, Tolerance
+from cosyexport.validators.checks import Outcome, Tolerance
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
 from cosyexport.validators.compare.reference_error import ReferenceErrors
 from cosyexport.validators.diagnose.faults import find_fault, on_equal_inputs, shrink
@@ -52,18 +48,13 @@ def graph_exports(contents: Contents) -> dict[str, Job]:
     return jobs
 
 
-class Engine(Artifact):
+class Engine(OnBackend):
     """An ONNX file as a back end builds and opens it. A subclass says where the file is, and how it is checked."""
 
     def __init__(self, contents: Contents, backend: Backend, spec: GraphSpec) -> None:
-        self.contents = contents
-        self.backend = backend
+        super().__init__(contents, backend, spec.name)
         self.spec = spec
-        self.name = spec.name
-        self.backend_name = backend.name
-        self.gigabytes = spec.memory.gigabytes(
-            self.weights_gb(), on_cpu=backend.device == CPU, compiling=backend.specializes
-        )
+        self.gigabytes = spec.memory.gigabytes(self.weights_gb(), backend.device == CPU, compiling=backend.specializes)
         self._stem = f"engines/{backend.key}/{spec.name}"
 
     def weights_gb(self) -> float:
@@ -76,12 +67,8 @@ class Engine(Artifact):
     @abstractmethod
     def cases_sha256(self, candidate: Candidate) -> str: ...
 
-    def ladder(self) -> list[Rung]:
-        return list(self.spec.ladder)
-
-    @property
-    def verdict_file(self) -> str:
-        return f"{self._stem}.json"
+    @abstractmethod
+    def ladder(self) -> list[Rung]: ...
 
     def recorded(self) -> Verdict | None:
         verdict = super().recorded()
@@ -145,8 +132,7 @@ class Engine(Artifact):
             if bundle.is_intact(timing_cache):
                 shutil.copyfile(bundle.path(timing_cache), scratch / timing_cache)
             if self.backend.build(self.spec, graph, plan, scratch / timing_cache) == plan:
-                built = replace(self.unjudged(candidate), plan=plan.name, plan_sha256=sha256_of(plan))
-                write_atomically(scratch / self.verdict_file, json.dumps(built.to_json(), indent=1) + "\n")
+                self.write_as_built(candidate, plan)
 
     def _plan_is_current(self, earlier: Verdict) -> bool:
         bundle = self.contents.bundle
@@ -227,7 +213,7 @@ class Graph(Engine):
         doing = f"Verifying the {self.name} graph in {candidate.rung} with {self.backend}"
         with step(doing), own_stream(self.backend.device):
             runner = self.open(self.unjudged(candidate))
-            subject = Subject(self.name, self.backend_name, candidate.rung)
+            subject = self.subject(candidate.rung)
             save = partial(self._save_failure, candidate, runner) if is_last else None
             errors = self.reference_errors(runner.rung)
             own_error = partial(errors.of_trial, REGISTRY[self.name].reference) if errors else None
@@ -253,21 +239,3 @@ class Graph(Engine):
         # The very plan that failed, where there is one: another build may choose other kernels.
         file = self.plan_file(candidate) or graph_file(self.spec, runner.rung)
         return f"{self.backend.polygraphy_command(file, self.spec.profile_index(fault.trial.sizes))} {judging}"
-
-
-class Engines:
-    """Opens settled graphs for a pipeline, each only when it is asked for."""
-
-    def __init__(self, graphs: Iterable[Graph]) -> None:
-        self._graphs = {graph.name: graph for graph in graphs}
-        self._scratch: dict[str, Scratch] = defaultdict(Scratch)  # a stage's graphs share one stream
-
-    def open(self, name: str) -> Runner:
-        graph = self._graphs[name]
-        verdict = graph.recorded()
-        assert verdict is not None
-        return graph.open(verdict, RunOptions(scratch=self._scratch[graph.spec.stage], captured=True))
-
-    def beside(self, fused: dict[str, Runner]) -> dict[str, Runner]:
-        """A runner for every graph: the given one, or else its engine."""
-        return {name: fused.get(name) or self.open(name) for name in self._graphs}

@@ -7,19 +7,16 @@ from contextlib import closing
 
 import torch
 
-from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import weights_file
 from cosyexport.artifacts.fused import Fused, Kernels
-from cosyexport.artifacts.kinds.graph import Engines
-from cosyexport.artifacts.kinds.pipeline import WholePipeline
+from cosyexport.artifacts.kinds.pipeline import WholePipeline, open_pipeline
 from cosyexport.artifacts.registry import REGISTRY
-from cosyexport.artifacts.settle import Artifact, Unavailable
+from cosyexport.artifacts.settle import OnBackend, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest, source_digest
 from cosyexport.engines.runner import own_stream
 from cosyexport.errors import CosyExportError, install_advice
 from cosyexport.profiles.rungs import AMPERE, FP16_GUARDED
 from cosyexport.progress import log, step
-from cosyexport.runtime.talker.sampling import sample
 from cosyexport.validators.checks import Check, Outcome, Subject
 from cosyexport.validators.compare.end_to_end import check_pipeline
 from cosyexport.validators.compare.graphs import check_graph, graph_tolerance
@@ -28,25 +25,19 @@ from cosyexport.validators.compare.tokens import check_sampler
 RUNG = FP16_GUARDED
 
 
-class FusedKernels(Artifact):
-    backend_name = "triton"
+class FusedKernels(OnBackend):
     fallback = "The engine"
 
     def __init__(self, kernels: Kernels, pipeline: WholePipeline) -> None:
+        super().__init__(pipeline.contents, pipeline.backend, kernels.name)
+        self.backend_name = "triton"
         self.kernels = kernels
-        self.name = kernels.name
-        self.contents = pipeline.contents
-        self.backend = pipeline.backend
         self.gigabytes = pipeline.gigabytes
         self.needs = pipeline.graphs
         self.graphs = [graph for graph in pipeline.graphs if REGISTRY[graph.name].kernels == kernels]
         self.spec = self.graphs[0].spec
         self._pipeline = pipeline
         self._weights = weights_file(self.spec.weights)
-
-    @property
-    def verdict_file(self) -> str:
-        return f"engines/{self.backend.key}/{self.name}.json"
 
     def why_not(self) -> str | None:
         if self.kernels.why_not and (reason := self.kernels.why_not(self.contents.dims)):
@@ -92,7 +83,7 @@ class FusedKernels(Artifact):
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         try:
             with step(f"Verifying {self.name} on {self.backend.device_name}"), own_stream(self.backend.device):
-                return Outcome(self._checks(Subject(self.name, self.backend_name, candidate.rung)))
+                return Outcome(self._checks(self.subject(candidate.rung)))
         except CosyExportError:
             raise
         except Exception as error:  # Triton's compiler has no one error class, and needs a C compiler
@@ -100,16 +91,13 @@ class FusedKernels(Artifact):
 
     def _checks(self, subject: Subject) -> list[Check]:
         cases = self.contents.cases
-        engines = Engines(self._pipeline.graphs)
         fused = self.open()
         checks = []
         for graph in self.graphs:
             runner = fused.runners[graph.name]
-            trials = graph.trials(runner)
-            checks += check_graph(runner, subject, trials, graph_tolerance(runner, cases, tf32=False))
+            checks += check_graph(runner, subject, graph.trials(runner), graph_tolerance(runner, cases, tf32=False))
         if fused.sampler:
             checks.append(check_sampler(fused.sampler, subject, cases, self.contents.dims.talker, self.backend.device))
-        runners = engines.beside(fused.runners)
         outputs = [output for graph in self.graphs for output in graph.spec.blamed_for]
-        with closing(bundle_pipeline(self.contents, runners, sampler=fused.sampler or sample)) as pipeline:
+        with closing(open_pipeline(self._pipeline.graphs, [fused])) as pipeline:
             return checks + check_pipeline(pipeline, cases, self.backend_name, False, outputs).checks

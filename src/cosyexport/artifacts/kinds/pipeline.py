@@ -4,20 +4,54 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from cosyexport.artifacts.assembly import bundle_pipeline
 from cosyexport.artifacts.contents import cases_file
-from cosyexport.artifacts.kinds.graph import Engines, Graph
-from cosyexport.artifacts.settle import Artifact, Unavailable, settle
+from cosyexport.artifacts.fused import Fused
+from cosyexport.artifacts.kinds.graph import Graph
+from cosyexport.artifacts.settle import OnBackend, Unavailable, settle
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
-from cosyexport.engines.runner import own_stream
+from cosyexport.engines.backend import RunOptions
+from cosyexport.engines.runner import Runner, own_stream
+from cosyexport.engines.scratch import Scratch
 from cosyexport.progress import step
+from cosyexport.runtime.pipeline import Pipeline
+from cosyexport.runtime.talker.model import TalkerModel
+from cosyexport.runtime.talker.remote import RemoteTalker
+from cosyexport.runtime.talker.sampling import sample
 from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.checks import Check, Outcome
 from cosyexport.validators.compare.end_to_end import check_pipeline
+
+
+def open_pipeline(
+    graphs: Sequence[Graph],
+    fused: Sequence[Fused] = (),
+    remote: RemoteTalker | None = None,
+    batch_invariant: bool = False,
+    rows_are_alike: bool = True,
+    cache_gb: float | None = None,
+) -> Pipeline:
+    """The runtime on settled graphs. The engine of one that fused kernels replace is not opened."""
+    contents = graphs[0].contents
+    replaced = {name: runner for kernels in fused for name, runner in kernels.runners.items()}
+    scratch: dict[str, Scratch] = defaultdict(Scratch)  # a stage's graphs share one stream
+    runners = {graph.name: replaced.get(graph.name) or _open(graph, scratch[graph.spec.stage]) for graph in graphs}
+    if remote is not None:
+        return Pipeline(contents.dims, runners, remote, batch_invariant, cache_gb)
+    embeddings = contents.embeddings(runners["talker"].device)
+    sampler = next((kernels.sampler for kernels in fused if kernels.sampler), sample)
+    talker = TalkerModel(contents.dims.talker, runners["talker"], embeddings, sampler, rows_are_alike=rows_are_alike)
+    return Pipeline(contents.dims, runners, talker, batch_invariant, cache_gb)
+
+
+def _open(graph: Graph, scratch: Scratch) -> Runner:
+    verdict = graph.recorded()
+    assert verdict is not None
+    return graph.open(verdict, RunOptions(scratch=scratch, captured=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,19 +60,11 @@ class _WithSaferGraph(Candidate):
     blamed: Verdict  # the graph's own, with the pipeline's failure for its checks
 
 
-class WholePipeline(Artifact):
-    name = PIPELINE
-
+class WholePipeline(OnBackend):
     def __init__(self, graphs: Sequence[Graph]) -> None:
+        super().__init__(graphs[0].contents, graphs[0].backend, PIPELINE)
         self.needs = self.graphs = graphs
-        self.contents = graphs[0].contents
-        self.backend = graphs[0].backend
-        self.backend_name = self.backend.name
         self.gigabytes = sum(g.spec.memory.gigabytes(self.contents.gigabytes(g.spec.weights)) for g in graphs)
-
-    @property
-    def verdict_file(self) -> str:
-        return f"engines/{self.backend.key}/{self.name}.json"
 
     def why_not(self) -> str | None:
         return None if all((verdict := g.current()) and verdict.passed for g in self.graphs) else "A graph failed."
@@ -71,8 +97,7 @@ class WholePipeline(Artifact):
 
     def check(self, candidate: Candidate, is_last: bool, outputs: Sequence[str] | None = None) -> Outcome:
         with step(f"Verifying the whole pipeline with {self.backend}"), own_stream(self.backend.device):
-            runners = Engines(self.graphs).beside({})
-            with closing(bundle_pipeline(self.contents, runners)) as pipeline:
+            with closing(open_pipeline(self.graphs)) as pipeline:
                 tf32 = self.backend.rounds_to_tf32
                 outcome = check_pipeline(pipeline, self.contents.cases, self.backend_name, tf32, outputs)
             return replace(outcome, checks=[self._excused(c) if c.is_near_miss else c for c in outcome.checks])

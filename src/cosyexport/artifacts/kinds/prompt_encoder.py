@@ -22,7 +22,7 @@ from cosyexport.profiles.rungs import FP32, Rung
 from cosyexport.progress import step
 from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.encoder_engines import EncoderEngine, SpeakerEngine, TokenizerEngine
-from cosyexport.validators.checks import Outcome, Subject
+from cosyexport.validators.checks import Outcome
 from cosyexport.validators.compare.prompt_encoders import (
     check_speaker_encoder,
     check_speech_tokenizer,
@@ -91,14 +91,13 @@ class PromptEncoder(Engine):
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         kind, check = ENGINE_AND_CHECK[self.name]
         mel = self.contents.dims.mel
-        subject = Subject(self.name, self.backend_name, candidate.rung)
         rung = self.spec.rung(candidate.rung)
         limit = encoder_tolerance(rung, self.backend.rounds_to_tf32)
         speech, _ = read_audio(RECORDING)
         with step(f"Verifying the {self.name} in {candidate.rung} with {self.backend}"), _optional():
             runner = self.open(self.unjudged(candidate), CAPTURED)
             engine = kind(lambda: runner, self.backend.device, mel)
-            checks = check(engine, subject, limit, self.onnx_path(rung).parent, speech, mel)
+            checks = check(engine, self.subject(rung.name), limit, self.onnx_path(rung).parent, speech, mel)
         if self.contents.bundle.writable and all(check.status == "pass" for check in checks):
             self.keep_compiled_kernels(candidate, runner)
         return Outcome(checks)

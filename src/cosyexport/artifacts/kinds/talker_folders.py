@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -20,17 +22,29 @@ from cosyexport.profiles.rungs import RUNG_OF_DTYPE
 from cosyexport.progress import step
 from cosyexport.runtime.voices.frontend import TOKENIZER
 from cosyexport.validators.cases.store import TalkerCase
-from cosyexport.validators.checks import Outcome
+from cosyexport.validators.checks import Check, Outcome
 from cosyexport.validators.compare.reference_error import with_rounded_logits
 from cosyexport.validators.compare.talker_folders import check_talker_hf, check_talker_trtllm, check_talker_vllm
 
 TALKER_POSITIONS = 520  # these folders are checked on the CPU, and their consumers bring their own attention
 WEIGHT_COPIES = 1.2  # in memory, while a folder is written or checked
-WRITERS = {"talker-hf": write_talker_hf, "talker-trtllm": write_talker_trtllm, "talker-vllm": write_talker_vllm}
+
+
+class Format(NamedTuple):
+    write: Callable[..., None]
+    check: Callable[..., list[Check]]
+    callers_tables: tuple[str, ...] = ()  # the checkpoint's embeddings that the folder leaves to its caller
+
+
+FORMATS = {
+    "talker-hf": Format(write_talker_hf, check_talker_hf),
+    "talker-trtllm": Format(write_talker_trtllm, check_talker_trtllm),
+    "talker-vllm": Format(write_talker_vllm, check_talker_vllm, (TEXT_EMBEDDING, MARKER_EMBEDDING)),
+}
 
 
 def talker_parts(contents: Contents) -> list[str]:
-    return [part for part in WRITERS if part in contents.options.parts]
+    return [part for part in FORMATS if part in contents.options.parts]
 
 
 def folder_exports(contents: Contents) -> dict[str, Job]:
@@ -45,7 +59,7 @@ def _write(contents: Contents, part: str) -> None:
     tokenizer = Tokenizer.from_file(str(contents.bundle.path(f"frontend/{TOKENIZER}")))
     with step(f"Writing {part}"), contents.bundle.adding() as scratch:
         dtype = getattr(torch, contents.options.talker_dtype)
-        WRITERS[part](scratch / part, contents.dims, contents.weights("llm"), tokenizer, dtype)
+        FORMATS[part].write(scratch / part, contents.dims, contents.weights("llm"), tokenizer, dtype)
 
 
 def talker_cases(contents: Contents) -> list[TalkerCase]:
@@ -59,7 +73,6 @@ def talker_cases(contents: Contents) -> list[TalkerCase]:
 
 class TalkerFolder(Artifact):
     backend_name = "pytorch"
-    verdict_file = None
 
     def __init__(self, contents: Contents, part: str) -> None:
         self.contents = contents
@@ -75,9 +88,8 @@ class TalkerFolder(Artifact):
 
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         contents = self.contents
+        form = FORMATS[self.name]
         arguments = contents.bundle.path(self.name), contents.dims, talker_cases(contents)
         with step(f"Verifying {self.name}"):
-            if self.name == "talker-vllm":
-                weights = contents.weights("llm")
-                return Outcome(check_talker_vllm(*arguments, weights[TEXT_EMBEDDING], weights.get(MARKER_EMBEDDING)))
-            return Outcome(check_talker_hf(*arguments) if self.name == "talker-hf" else check_talker_trtllm(*arguments))
+            tables = map(contents.weights("llm").get, form.callers_tables) if form.callers_tables else ()
+            return Outcome(form.check(*arguments, *tables))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -17,13 +15,14 @@ from cosyexport.artifacts.settle import Artifact, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict, digest
 from cosyexport.engines.trtllm.program import PLAN, PROGRAM, TrtLlm, build_arguments
 from cosyexport.errors import CosyExportError
-from cosyexport.files import sha256_of, write_atomically
 from cosyexport.models.joint_vocab import JointVocab, metadata_name
 from cosyexport.profiles.rungs import RUNG_OF_DTYPE
 from cosyexport.progress import step
 from cosyexport.validators.cases.store import TalkerCase
-from cosyexport.validators.checks import Outcome, Subject
+from cosyexport.validators.checks import Outcome
 from cosyexport.validators.compare.joint_logits import check_joint, renumber
+
+TOO_LONG = "longer than the engine's context"
 
 
 def trtllm_key(program: str | None) -> str | None:
@@ -45,6 +44,7 @@ class TrtLlmEngine(Artifact):
         self.contents = contents
         self.needs = needs
         self._program = program
+        self._dtype = contents.options.talker_dtype
         self._max_batch = contents.options.limits.max_batch
         self._max_context = contents.options.limits.max_context
 
@@ -60,10 +60,6 @@ class TrtLlmEngine(Artifact):
     @property
     def verdict_file(self) -> str:
         return f"{self.folder}/{self.name}.json"
-
-    @property
-    def _dtype(self) -> str:
-        return self.contents.options.talker_dtype
 
     def why_not(self) -> str | None:
         try:
@@ -103,21 +99,18 @@ class TrtLlmEngine(Artifact):
                 self.trtllm.build(checkpoint, output, self._dtype, self._max_batch, self._max_context)
             except CosyExportError as error:
                 raise Unavailable(str(error)) from error
-            built = replace(self.unjudged(candidate), plan_sha256=sha256_of(output / PLAN))
-            write_atomically(scratch / self.verdict_file, json.dumps(built.to_json(), indent=1) + "\n")
+            self.write_as_built(candidate, output / PLAN)
 
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
         bundle = self.contents.bundle
         dims = self.contents.dims
-        subject = Subject(self.name, self.backend_name, candidate.rung)
+        subject = self.subject(candidate.rung)
         offset = bundle.read_json(f"{self.name}/{metadata_name(dims.family)}")["speech_token_offset"]
         vocab = JointVocab(offset, dims.talker)
         # An engine leaves room for one new token, so the last position of a full context has no logits.
         cut = [_before(case, self._max_context - 1) for case in talker_cases(self.contents)]
         cases = [case for case in cut if len(case.steps)]
-        skipped = [
-            subject.not_run(case.name, "longer than the engine's context") for case in cut if not len(case.steps)
-        ]
+        skipped = [subject.not_run(case.name, TOO_LONG) for case in cut if not len(case.steps)]
         inputs = [(ids, case.steps) for case in cases if (ids := renumber(case.ids, vocab)) is not None]
         prompts = [prompt for ids, steps in inputs for prompt in _prefixes(ids, steps)]
         # One call for all cases: starting TensorRT-LLM takes far longer than running it.
