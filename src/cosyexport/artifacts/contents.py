@@ -130,6 +130,10 @@ class Contents:
     def ladder(self, spec: GraphSpec) -> tuple[Rung, ...]:
         return usable_rungs(spec, self.options.precision, self.cases.peaks)
 
+    def is_too_hot(self, spec: GraphSpec) -> bool:
+        """Whether the measured activations rule out the graph's fastest rung, which has the asked precision."""
+        return self.options.precision == spec.ladder[0].name != self.ladder(spec)[0].name
+
     def distance_from_ten_steps(self) -> float | None:
         """What `--steps` costs: the largest relative L2 distance of the reference's mels from those at ten steps."""
         if not self.specs or self.dims.flow.steps == EULER_STEPS:

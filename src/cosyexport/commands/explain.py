@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from cosyexport.artifacts.verdict import Verdict
 from cosyexport.engines.backend import Backend
 from cosyexport.engines.runner import EngineError, Runner, own_stream
 from cosyexport.files import disk_errors, without_paths
-from cosyexport.profiles.rungs import FP16, Rung
+from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import step
 from cosyexport.validators.diagnose.divergence import Finding, expose_blocks, first_fault, locate
@@ -43,7 +43,7 @@ def first_audio(artifact: Artifact, verdict: Verdict) -> np.ndarray | None:
 
 def explain_report(contents: Contents, backends: Sequence[Backend], report: Report) -> list[Explanation]:
     specs = contents.specs
-    explanations = [found for spec in specs.values() for found in _never_tried(contents, spec)]
+    explanations = [_never_tried(contents, spec) for spec in specs.values() if contents.is_too_hot(spec)]
     for graph in (Graph(contents, backend, name) for backend in backends for name in specs):
         if verdict := graph.recorded():
             explanations += [_explain(graph, verdict, rung) for rung in _failed_rungs(graph, verdict)]
@@ -51,17 +51,15 @@ def explain_report(contents: Contents, backends: Sequence[Backend], report: Repo
     return explanations + [Explanation(*subject, NOT_A_GRAPH) for subject in others]
 
 
-def _never_tried(contents: Contents, spec: GraphSpec) -> Iterator[Explanation]:
+def _never_tried(contents: Contents, spec: GraphSpec) -> Explanation:
     """The rung that the measured activations ruled out. Peaks are kept in the order in which the layers ran."""
-    if contents.options.precision == FP16.name and contents.ladder(spec)[0] != spec.ladder[0]:
-        kinds = ("in", "out") if spec.fused_attention else ("in", "out", "scores")
-        peaks = contents.cases.peaks.within(spec.network).values
-        place = next(name for name, peak in peaks.items() if peak > FP16.safe_peak and name.rpartition(":")[2] in kinds)
-        words = (
-            f"Not tried: the reference reaches {peaks[place]:.3g} at {place}, and fp16 is safe to {FP16.safe_peak:.0f}."
-        )
-        block = next((block for block in spec.blocks if place.startswith(f"{block}.")), None)
-        yield Explanation(spec.name, "any back end", spec.ladder[0].name, words, block)
+    rung = spec.ladder[0]
+    kinds = ("in", "out") if spec.fused_attention else ("in", "out", "scores")
+    peaks = contents.cases.peaks.within(spec.network).values
+    place = next(name for name, peak in peaks.items() if not rung.holds(peak) and name.rpartition(":")[2] in kinds)
+    words = f"the reference reaches {peaks[place]:.3g} at {place}, and {rung.name} is safe to {rung.safe_peak:.0f}."
+    block = next((block for block in spec.blocks if place.startswith(f"{block}.")), None)
+    return Explanation(spec.name, "any back end", rung.name, f"Not tried: {words}", block)
 
 
 def _failed_rungs(graph: Graph, verdict: Verdict) -> list[Rung]:

@@ -109,12 +109,12 @@ def _report(contents: Contents, backends: Sequence[Backend], verdicts: dict[Arti
         if (audio := first_audio(artifact, verdict)) is not None:
             report.audio[artifact.backend_name] = audio
     report.notes += token_notes(report.checks)
-    for name, spec in contents.specs.items():
-        first = contents.ladder(spec)[0]
-        if contents.options.precision == spec.ladder[0].name != first.name:
-            peak = contents.cases.peaks.within(spec.network).largest("in", "out", "scores")
-            note = f"{name} steps down from fp16 to {first.name}: its activations reach {peak:.3g}, too much for fp16."
-            report.notes.append(note)
+    for spec in filter(contents.is_too_hot, contents.specs.values()):
+        peak = contents.cases.peaks.within(spec.network).largest("in", "out", "scores")
+        report.notes.append(
+            f"{spec.name} steps down from {spec.ladder[0].name} to {contents.ladder(spec)[0].name}: "
+            f"its activations reach {peak:.3g}, too much for {spec.ladder[0].name}."
+        )
     for part in filter(contents.is_deferred, contents.options.parts):
         report.notes.append(f"{part} was not pulled, and so not verified here. `pull --everything` fetches it.")
     if (distance := contents.distance_from_ten_steps()) is not None:

@@ -38,7 +38,7 @@ def check_pipeline(
     stages = _Stages(pipeline)
     checks = []
     rows = _full_batch(pipeline.runners["talker"])
-    crowd = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
+    batch = [utterances[n % len(utterances)] for n in range(max(rows, len(utterances)))]
     blamed = {output: runner for runner in pipeline.runners.values() for output in runner.spec.blamed_for}
     for output in blamed if outputs is None else outputs:
         runner = blamed[output]
@@ -46,9 +46,9 @@ def check_pipeline(
         limit = graph_tolerance(runner, cases, tf32, "waveform" if runner.spec.quantity == "audio" else None)
         # The second time round, a GPU replays what it recorded the first time.
         times = 2 if runner.capturable else 1
-        for case, rounds in _rounds(output, utterances, crowd, times).items():
+        for case, rounds in _rounds(output, utterances, batch, times).items():
             try:
-                error = max(_at_once(getattr(stages, output), batch) for batch in rounds)
+                error = max(_at_once(getattr(stages, output), together) for together in rounds)
                 checks.append(subject.judge(case, output, error, limit, len(utterances[0].tensors["tokens"])))
             except MachineError:
                 raise
@@ -57,12 +57,12 @@ def check_pipeline(
     return Outcome(checks, stages.audio.get(utterances[0].label))
 
 
-def _rounds(output: str, utterances: list[Sample], crowd: list[Sample], times: int) -> dict[str, list[list[Sample]]]:
+def _rounds(output: str, utterances: list[Sample], batch: list[Sample], times: int) -> dict[str, list[list[Sample]]]:
     """For each case, the batches that are run one after another."""
     if output == "spectrum":
         return {"each utterance": [[utterance] for utterance in utterances]}
     first = utterances[:1]
-    together = {f"{len(crowd)} at once": [crowd] * times}
+    together = {f"{len(batch)} at once": [batch] * times}
     if output == "mel_cached":
         return {"cache miss": [first], "cache hit": [first] * times} | together
     return {"alone": [first] * times} | together

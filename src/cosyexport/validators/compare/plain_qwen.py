@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu}
-WITH_HEAD_BIAS, HEAD_BIAS = "CosyVoice2ForCausalLM", "lm_head.bias"  # the original's class for vLLM
+WITH_HEAD_BIAS = "CosyVoice2ForCausalLM"  # the original's class for vLLM
 HEAD_BLOCK_ROWS = 16384  # the head is widened to float32 this many rows at a time
 
 
@@ -106,7 +106,7 @@ def read_transformers(folder: Path) -> PlainQwen:
         norm_eps=config.get("rms_norm_eps", 1e-6),
         rope_theta=config.get("rope_theta", 10000.0),
         activation=config.get("hidden_act", "silu"),
-        head_bias=tensors.pop(HEAD_BIAS) if has_bias else None,
+        head_bias=tensors.pop("lm_head.bias") if has_bias else None,
     )
     return _matching(model, config, config["torch_dtype"], unread=tensors)
 
