@@ -45,6 +45,15 @@ def test_an_up_to_date_plan_is_neither_built_nor_verified_again(contents, monkey
     assert gpu.built == gpu.opened == []
 
 
+def test_a_read_only_bundle_whose_plan_is_only_built_does_not_speak(contents, monkeypatch):
+    gpu = use(monkeypatch, FakeGpu())
+    contents.bundle.remove(Graph(contents, gpu, "source").verdict_file)
+    settle(Graph(contents, gpu, "source"), check=False)
+    monkeypatch.setattr(type(contents.bundle), "writable", False)
+    with pytest.raises(CosyExportError, match="is read-only, and its source graph has to be verified"):
+        Synthesizer.load(contents.bundle.root)
+
+
 @pytest.mark.parametrize("other", [{"gpu": "Another GPU"}, {"version": "1.1"}])
 def test_a_foreign_plan_is_never_run(contents, other):
     gpu, root = FakeGpu(**other), contents.bundle.root

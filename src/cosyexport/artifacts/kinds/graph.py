@@ -18,6 +18,7 @@ from cosyexport.artifacts.settle import OnBackend, Unavailable
 from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.engines.backend import CPU, PLAIN, Backend, BackendRunner, RunOptions
 from cosyexport.engines.runner import Runner, own_stream
+from cosyexport.errors import CosyExportError
 from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
@@ -210,6 +211,11 @@ class Graph(Engine):
         return ReferenceErrors(partial(self.contents.reference, self.backend.device), rung, self.backend.rounds_to_tf32)
 
     def check(self, candidate: Candidate, is_last: bool) -> Outcome:
+        if not self.contents.bundle.writable:  # the pipeline's check would find no verdict, and would not run
+            raise CosyExportError(
+                f"{self.contents.bundle.root} is read-only, and its {self.name} graph has to be verified here. "
+                "Run `cosyexport verify` on a writable copy, and use that."
+            )
         doing = f"Verifying the {self.name} graph in {candidate.rung} with {self.backend}"
         with step(doing), own_stream(self.backend.device):
             runner = self.open(self.unjudged(candidate))
