@@ -20,7 +20,7 @@ from voices import TEXT, error, exactly, flow_voice, recorded_voice
 
 from cosyexport import CosyExportError, Synthesizer, Voice
 from cosyexport.artifacts.contents import Contents
-from cosyexport.artifacts.registry import REGISTRY
+from cosyexport.artifacts.registry import REGISTRY, graph_trials
 from cosyexport.checkpoint.config.dims_json import dims_from_json, dims_to_json
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.checkpoint.standin.weights import uniform
@@ -28,9 +28,9 @@ from cosyexport.checkpoint.standin.write import write_standin
 from cosyexport.cli import main
 from cosyexport.engines.backends import CPU
 from cosyexport.engines.onnx_runtime import open_session
+from cosyexport.engines.pytorch import TorchRunner
 from cosyexport.exporters.talker_folders.hf import write_talker_hf
 from cosyexport.models.hift import noise_from_start, source_noise
-from cosyexport.validators.cases.trials import frame_trials
 from cosyexport.validators.checks import tolerance
 from cosyexport.validators.compare.estimator import INPUTS, reference_output
 from cosyexport.validators.compare.graphs import worst_row
@@ -208,7 +208,7 @@ class Truncated(TorchFunctionMode):
 @pytest.mark.parametrize("graph", ["encoder", "flow", "pitch", "source", "vocoder"])
 def test_every_rung_holds_a_padded_row_under_tf32(contents, graph):
     spec, reference = contents.specs[graph], contents.reference()
-    trials = frame_trials(spec, contents.cases.samples(graph), contents.dims, CPU, every_shape=False)
+    trials = graph_trials(TorchRunner(spec, None, CPU), contents.cases, contents.dims, embeddings=None)
     trial = next(trial for trial in trials if trial.name == "padded batch")
     output, (axis,) = spec.outputs[0], trial.sizes.keys() - {"rows"}
     last_row = Fault(trial, output, trial.sizes["rows"] - 1)

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from cosyexport.artifacts.settle import settle
 from cosyexport.bundle.store import Bundle
 from cosyexport.engines.trtllm.program import TrtLlm
 from cosyexport.errors import CosyExportError, MachineError
+from cosyexport.models.reference import Reference
 
 FAKE = Path(__file__).with_name("fake_trtllm")
 KEY = "nvidia-h100-80gb-hbm3-trtllm-1.2.1"
@@ -55,15 +57,16 @@ def bundle(tiny_folder, tmp_path):
 
 @pytest.fixture
 def engine(bundle, tiny_folder, golden):
-    dims = source(tiny_folder)[0]
+    dims, weights, _ = source(tiny_folder)
+    reference = partial(Reference, dims, lambda _: weights)
     cases = SimpleNamespace(talker_cases=lambda _: [golden_case(golden, dims)])
 
     def make(program, anew=False, **limits):
         options = Options(limits=SimpleNamespace(**limits))
         opened = Bundle.open(bundle.root) if anew else bundle
-        return TrtLlmEngine(
-            SimpleNamespace(bundle=opened, dims=dims, cases=cases, options=options, reload=list), program
-        )
+        contents = SimpleNamespace(bundle=opened, dims=dims, cases=cases, options=options, reload=list)
+        contents.reference = reference
+        return TrtLlmEngine(contents, program)
 
     return make
 
