@@ -1,14 +1,16 @@
 """A machine that cannot run its TensorRT is refused before any work, with the command that repairs it."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from fake_tensorrt import B200, H100, T4, V100, show_gpu, show_tensorrt
 from user_commands import refused
 
-from cosyexport.engines import onnx_runtime
+from cosyexport.engines import backends, onnx_runtime
 from cosyexport.engines.backends import available_backends, check_machine
 from cosyexport.engines.machine import cuda_of_driver
-from cosyexport.engines.runner import EngineError
+from cosyexport.engines.runner import MEMORY_REMEDY, EngineError, memory_errors
 from cosyexport.engines.tensorrt import backend, library
 from cosyexport.errors import MachineError
 
@@ -45,6 +47,40 @@ def test_a_builder_that_does_not_start_is_refused_before_the_export(monkeypatch,
     show_tensorrt(monkeypatch, "tensorrt", "11.3.0", cuda=None, builder=builder)
     message = refusal(tmp_path)
     assert "does not start" in message and "install 'tensorrt-cu12>=" in message
+
+
+def test_a_builder_that_lacks_memory_needs_no_other_tensorrt(monkeypatch):
+    show_gpu(monkeypatch)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0", builder=Mock(side_effect=TypeError))
+    monkeypatch.setattr(library, "logger", lambda: Mock(errors=["CUDA initialization failure with error: 2."]))
+    with pytest.raises(MachineError, match=r"does not start.*Free some memory"):
+        check_machine()
+
+
+@pytest.mark.parametrize(
+    ("card", "cause", "remedy"),
+    [
+        (V100, "no kernel image is available for execution on the device", "whl/cu126"),
+        (B200, "no kernel image is available for execution on the device", "whl/cu128"),
+        (T4, "out of memory", MEMORY_REMEDY),
+        (T4, "CUDA-capable device(s) is/are busy or unavailable", "nvidia-smi"),
+    ],
+)
+def test_a_card_on_which_pytorch_does_not_run_is_refused_before_the_export(monkeypatch, tmp_path, card, cause, remedy):
+    show_gpu(monkeypatch, card)
+    show_tensorrt(monkeypatch, "tensorrt", "11.3.0")
+    monkeypatch.setattr(backends, "run_one_kernel", Mock(side_effect=torch.AcceleratorError(f"CUDA error: {cause}")))
+    message = refusal(tmp_path)
+    assert cause in message and remedy in message
+
+
+def test_a_lack_of_memory_is_the_machines_fault_whichever_library_meets_it():
+    with pytest.raises(MachineError, match="allocate memory"), memory_errors():
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(MachineError, match="CUBLAS"), memory_errors():
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+    with pytest.raises(RuntimeError, match="must match"), memory_errors():
+        torch.ones(2) + torch.ones(3)
 
 
 def test_a_card_for_which_nothing_builds_is_a_fault_of_the_machine(monkeypatch):

@@ -8,8 +8,9 @@ import torch
 
 from cosyexport.engines import onnx_runtime
 from cosyexport.engines.backend import CPU, Backend
-from cosyexport.engines.machine import driver_cuda, pytorch_mismatch
+from cosyexport.engines.machine import Card, driver_cuda, pytorch_mismatch, pytorch_repair
 from cosyexport.engines.onnx_runtime import OnnxRuntime
+from cosyexport.engines.runner import memory_errors
 from cosyexport.engines.tensorrt import library, support
 from cosyexport.engines.tensorrt.backend import TensorRt, require_working
 from cosyexport.errors import CosyExportError, MachineError, install_advice
@@ -51,10 +52,31 @@ def check_machine(name: str = "auto", device: str | torch.device | None = None) 
         raise MachineError(" ".join(filter(None, reasons)))
     if (gpu := chosen_gpu(device)) is None:
         return
+    uses_cuda_provider = name in ("auto", "onnxruntime") and onnx_runtime.has_cuda()
+    if uses_tensorrt or uses_cuda_provider:
+        _require_pytorch_on(gpu)
     if uses_tensorrt:
         require_working(gpu)
-    if name in ("auto", "onnxruntime") and onnx_runtime.has_cuda():
+    if uses_cuda_provider:
         onnx_runtime.require_cuda(gpu)
+
+
+def _require_pytorch_on(gpu: torch.device) -> None:
+    """PyTorch calls a card available although it has no kernels for it, or other programs fill it."""
+    try:
+        with memory_errors():
+            run_one_kernel(gpu)
+    except RuntimeError as error:
+        card = Card(torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu))
+        said = str(error).partition("\n")[0]
+        remedy = f"Run `{pytorch_repair(card)}`" if "no kernel image" in said else "Check it with nvidia-smi"
+        raise MachineError(
+            f"PyTorch {torch.__version__} does not run on the {card.name} ({said}). {remedy}, or pass --device cpu."
+        ) from error
+
+
+def run_one_kernel(gpu: torch.device) -> None:
+    torch.ones(1, device=gpu).item()
 
 
 def available_backends(name: str = "auto", device: str | torch.device | None = None) -> list[Backend]:

@@ -14,7 +14,8 @@ from cosyexport.profiles.rungs import Capability
 
 OLDEST_CUDA = 12
 OLDEST_DRIVERS = {13: 580, 12: 525, 11: 0}  # for each major version of CUDA
-PYTORCH_FOR_CUDA_12 = "https://download.pytorch.org/whl/cu126"
+PYTORCH_INDEXES = "https://download.pytorch.org/whl"
+BLACKWELL = 10, 0
 UPDATE_DRIVER = "Update the NVIDIA driver to version 580 or later."
 JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
 
@@ -54,8 +55,14 @@ def pytorch_mismatch(built_for: str | None, cuda: int | None) -> str | None:
     cause = f"PyTorch is built for CUDA {built_for}, and the driver runs CUDA {cuda} at most."
     if cuda < OLDEST_CUDA:
         return f"{cause} {UPDATE_DRIVER}"
-    repair = pip_command("install", "--force-reinstall", "torch", "--index-url", PYTORCH_FOR_CUDA_12)
-    return f"{cause} Update the driver to version 580 or later, or run `{repair}`."
+    remedy = f"Update the driver to version 580 or later, or run `{pytorch_repair(None)}`."
+    return f"{cause} {remedy} An RTX 50 or a B200 needs cu128 in place of cu126."
+
+
+def pytorch_repair(card: Card | None) -> str:
+    """PyTorch's build for CUDA 12.6 has kernels for every card before Blackwell. That for 12.8 has Blackwell's."""
+    build = "cu128" if card and card.capability >= BLACKWELL else "cu126"
+    return pip_command("install", "--force-reinstall", "torch", "--index-url", f"{PYTORCH_INDEXES}/{build}")
 
 
 def installed_version(distribution: str) -> str | None:

@@ -17,7 +17,9 @@ from cosyexport.profiles.spec import GraphSpec, Sizes, TensorSpec
 MEMORY_REMEDY = "Free some memory, set COSYEXPORT_JOBS=1, or export with a smaller --max-batch or --max-frames."
 OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|bad_alloc|failed to allocate|ALLOC_FAILED"
-    r"|insufficient (memory|workspace)|memory is insufficient|exceed(ed|s) mem(ory)? budget",
+    r"|insufficient (memory|workspace)|memory is insufficient|exceed(ed|s) mem(ory)? budget"
+    r"|can't allocate memory|could not be allocated"
+    r"|CUDA (error|initialization failure with error:) 2\b",  # 2 is cudaErrorMemoryAllocation
     re.IGNORECASE,
 )
 GPU_ALIGNMENT = 256  # bytes; TensorRT asks for it, and a slice may not have it
@@ -34,9 +36,12 @@ def engine_failure(message: str) -> SynthesisError:
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
+    """PyTorch's own class is for its GPU allocator alone: CUDA, cuBLAS and the host raise plain RuntimeErrors."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
         raise MachineError(f"Memory ran out ({str(error)[:200]}). {MEMORY_REMEDY}") from error
 
 

@@ -11,7 +11,7 @@ import torch
 
 from cosyexport.engines.backend import PLAIN, Backend, RunOptions
 from cosyexport.engines.machine import Card, driver_cuda
-from cosyexport.engines.runner import EngineError
+from cosyexport.engines.runner import EngineError, memory_errors
 from cosyexport.engines.tensorrt import support
 from cosyexport.engines.tensorrt.build import build_plan, try_smallest_engine
 from cosyexport.engines.tensorrt.library import RTX_SWITCH, is_rtx, library_name, version
@@ -52,7 +52,7 @@ class TensorRt(Backend):
 
     def build(self, spec: GraphSpec, graph: Path, plan: Path, timing_cache: Path | None = None) -> Path:
         require_working(self.device)
-        with step(f"Building the engine of {graph.name}"), torch.cuda.device(self.device):
+        with step(f"Building the engine of {graph.name}"), memory_errors(), torch.cuda.device(self.device):
             build_plan(spec, graph, plan, timing_cache)
         return plan
 

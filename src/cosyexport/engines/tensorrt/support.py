@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cosyexport.engines.machine import OLDEST_CUDA, UPDATE_DRIVER, Card, installed_version, pip_command
+from cosyexport.engines.runner import MEMORY_REMEDY, OUT_OF_MEMORY
 from cosyexport.engines.tensorrt import library
 from cosyexport.errors import CosyExportError, install_advice
 
@@ -47,8 +48,9 @@ def failure_to_start(cuda: int | None) -> str | None:
     try:
         library.tensorrt().Builder(library.logger())
     except Exception as error:  # its bindings raise a TypeError
-        said = " ".join(library.logger().errors) or error
-        return f"{library.library_name()} does not start on this machine ({said}). {_replacement(cuda)}"
+        said = " ".join(library.logger().errors) or str(error)
+        remedy = MEMORY_REMEDY if OUT_OF_MEMORY.search(said) else _replacement(cuda)
+        return f"{library.library_name()} does not start on this machine ({said}). {remedy}"
     return None
 
 
