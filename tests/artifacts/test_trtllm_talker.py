@@ -16,7 +16,7 @@ import torch
 from cosyexport import CosyExportError, Synthesizer
 from cosyexport.artifacts import trtllm_talker
 from cosyexport.engines.trtllm import server
-from cosyexport.engines.trtllm.program import TrtLlm
+from cosyexport.engines.trtllm.program import TrtLlm, build_arguments
 from cosyexport.errors import MachineError, ParityError
 from cosyexport.runtime.talker.remote import RemoteTalker
 
@@ -71,6 +71,13 @@ def test_the_back_end_is_named_as_each_version_wants_it(version, backend):
     words = server.serve_arguments(version, Path("model"), Path("tokenizer"), 4, 1024)
     assert dict(zip(words[::2], words[1::2], strict=True)).get("--backend") == backend
     assert server.runs_engines(version) == (backend != "pytorch")
+
+
+@pytest.mark.parametrize(("limits", "tokens"), [((1, 4096), "4096"), ((16, 4096), "8192"), ((2, 16384), "16384")])
+def test_the_server_asks_for_no_more_tokens_in_a_step_than_its_engine_has(limits, tokens):
+    serving = server.serve_arguments("1.2.1", Path("model"), Path("tokenizer"), *limits)
+    for words in (serving, build_arguments("checkpoint", "engine", "bfloat16", *limits)):
+        assert words[words.index("--max_num_tokens") + 1] == tokens
 
 
 @pytest.mark.slow

@@ -30,19 +30,21 @@ TIMEOUT_SECONDS = 3600
 QUOTED_LINES = 12
 
 
-def build_arguments(checkpoint: str, output: str, dtype: str, max_batch: int, max_context: int) -> list[str]:
-    options = {
-        "checkpoint_dir": checkpoint,
-        "output_dir": output,
-        "gemm_plugin": dtype,
-        "max_batch_size": max_batch,
-        "max_input_len": max_context - 1,
-        "max_seq_len": max_context,
-        "max_num_tokens": max(max_context, STEP_TOKENS),
-    }
-    if dtype == "float32":  # the fused attention kernels are for 16 bits
-        options["context_fmha"] = "disable"
+def as_arguments(**options: object) -> list[str]:
     return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+def limit_arguments(max_batch: int, max_context: int) -> list[str]:
+    """The builder cuts a step's tokens down to a full batch's, and the server refuses more than its engine has."""
+    step_tokens = min(max(max_context, STEP_TOKENS), max_batch * max_context)
+    return as_arguments(max_batch_size=max_batch, max_seq_len=max_context, max_num_tokens=step_tokens)
+
+
+def build_arguments(checkpoint: str, output: str, dtype: str, max_batch: int, max_context: int) -> list[str]:
+    words = as_arguments(checkpoint_dir=checkpoint, output_dir=output, gemm_plugin=dtype, max_input_len=max_context - 1)
+    if dtype == "float32":  # the fused attention kernels are for 16 bits
+        words += as_arguments(context_fmha="disable")
+    return words + limit_arguments(max_batch, max_context)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,14 @@ from pathlib import Path
 import httpx
 import torch
 
-from cosyexport.engines.trtllm.program import PROGRAM, STEP_TOKENS, TrtLlm, environment_for, last_lines
+from cosyexport.engines.trtllm.program import (
+    PROGRAM,
+    TrtLlm,
+    as_arguments,
+    environment_for,
+    last_lines,
+    limit_arguments,
+)
 from cosyexport.errors import CosyExportError, MachineError
 from cosyexport.http_client import direct_client
 from cosyexport.progress import log
@@ -50,18 +57,12 @@ def runs_engines(version: str) -> bool:
 
 def serve_arguments(version: str, model: Path, tokenizer: Path, max_batch: int, max_context: int) -> list[str]:
     """`model` is an engine's folder where this version runs engines."""
-    options: dict[str, object] = {
-        "tokenizer": tokenizer,
-        "max_batch_size": max_batch,
-        "max_seq_len": max_context,
-        "max_num_tokens": max(max_context, STEP_TOKENS),
-        "kv_cache_free_gpu_memory_fraction": CACHE_MEMORY_SHARE,
-    }
+    words = as_arguments(tokenizer=tokenizer, kv_cache_free_gpu_memory_fraction=CACHE_MEMORY_SHARE)
     if not runs_engines(version):
-        options["backend"] = "pytorch"
+        words += as_arguments(backend="pytorch")
     elif _release(version) >= (1, 0):  # before that, engines were the default and had no name
-        options["backend"] = "tensorrt" if _release(version) >= (1, 2) else "trt"
-    return ["serve", str(model), *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+        words += as_arguments(backend="tensorrt" if _release(version) >= (1, 2) else "trt")
+    return ["serve", str(model), *words, *limit_arguments(max_batch, max_context)]
 
 
 @contextmanager
