@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -174,6 +175,39 @@ def test_a_stop_before_the_minimum_is_banned_in_the_servers_own_way(server, conn
     assert second == first | ban | {"prompt": [*prompt, OFFSET + 1], "max_tokens": 2, "seed": 8}
     assert third == first | {"prompt": [*prompt, OFFSET + 1, OFFSET + 2, OFFSET + 3], "max_tokens": 6, "seed": 10}
     assert server.key == "Bearer secret"
+
+
+def test_a_stop_that_the_server_cannot_ban_is_drawn_again(server, connect, monkeypatch):
+    server.models["data"][0]["owned_by"] = "tensorrt_llm"
+    server.scripts = [[event("", "stop")]] * 3 + [[event("<|s_1|>", "length")]]
+    assert list(speak(connect(server.url), temperature=1.0, min_tokens=1, max_tokens=1)) == [1]
+    assert len({request["seed"] for request in server.requests[1:]}) == 3
+    monkeypatch.setattr("cosyexport.runtime.talker.remote.REDRAWS", 2)
+    server.scripts = [[event("", "stop")]] * 4
+    with pytest.raises(SynthesisError, match="stopped after 0"):
+        list(speak(connect(server.url), temperature=1.0, min_tokens=1))
+
+
+@pytest.mark.parametrize(("stops_too_soon", "status"), [(False, "pass"), (True, "fail")])
+def test_a_decoded_run_judges_the_stops_of_a_server_that_cannot_ban_them(tiny_folder, stops_too_soon, status):
+    dims, weights, _ = source(tiny_folder)
+    talker = dims.talker
+    reference = Talker.from_weights(talker, weights)
+    requests = []
+
+    def generate(text, speech, *, max_tokens, **_):
+        requests.append(speech)
+        ids = [talker.text_vocab + talker.sos, *text, *(talker.text_vocab + id_ for id_ in (talker.task, *speech))]
+        for _ in range(0 if stops_too_soon else max_tokens):
+            token = int(reference(torch.tensor(ids), torch.tensor([len(ids) - 1])).argmax())
+            if token >= talker.speech_tokens:
+                return
+            ids.append(talker.text_vocab + token)
+            yield token
+
+    subject = Subject("talker", "server", "bf16")
+    check = check_decoded_run(subject, BF16, SimpleNamespace(generate=generate), reference, [40, 41], [5, 6])
+    assert check.status == status and len(requests) > 1
 
 
 def test_tokens_stream_and_closing_hangs_up(server, connect):

@@ -24,6 +24,7 @@ from cosyexport.runtime.talker.sequence import check_room
 REPETITION_PENALTY = 1.1
 TOP_P = 0.95
 SEEDS = 1 << 31  # what every server accepts
+REDRAWS = 100  # after a stop that came too early, as in the original
 BANNED = -100  # the lowest logit bias in OpenAI's API
 # How these servers sign their model cards.
 VLLM = "vllm"
@@ -88,7 +89,8 @@ class RemoteTalker:
         """Speech tokens as the server streams them. Closing the iterator closes the connection.
 
         Stop ids are banned only after one came too early, so most utterances take one request. vLLM's own
-        `min_tokens` cannot be used: on a GPU it allows 128 stop ids, and CosyVoice 3 has 200.
+        `min_tokens` cannot be used: on a GPU it allows 128 stop ids, and CosyVoice 3 has 200. TensorRT-LLM's bans
+        one of them at most, so a stop that comes all the same is drawn again with another seed.
         """
         text = _in_range(text_ids, self._vocab.offset, "Text id")
         speech = _in_range(prompt_tokens, self._talker.speech_tokens, "Speech token")
@@ -97,11 +99,12 @@ class RemoteTalker:
         max_tokens = min(max_tokens, room)
         seed = secrets.randbelow(SEEDS) if seed is None else int(seed)
         count = 0
+        redraws = 0
         may_stop = True
         while count < max_tokens:
             start = count
             end = max_tokens if may_stop else min(min_tokens, max_tokens)
-            request = self._request(text, speech, (seed + count) % SEEDS, temperature, end - start, may_stop)
+            request = self._request(text, speech, (seed + count + redraws) % SEEDS, temperature, end - start, may_stop)
             with closing(self._stream(request)) as tokens:
                 for token in islice(tokens, end - start):
                     count += 1
@@ -110,7 +113,9 @@ class RemoteTalker:
             if may_stop and count >= min_tokens:
                 return
             if not may_stop and count == start:
-                raise self._wrong_model(f"stopped after {count} speech tokens though {min_tokens} were required")
+                if temperature == 0 or redraws == REDRAWS:
+                    raise self._wrong_model(f"stopped after {count} speech tokens though {min_tokens} were required")
+                redraws += 1
             may_stop = count >= min_tokens
 
     @cached_property

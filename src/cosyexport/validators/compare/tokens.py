@@ -25,20 +25,33 @@ TIE_IN_TOLERANCES = 6
 def check_decoded_run(
     subject: Subject, rung: Rung, remote: RemoteTalker, reference: Talker, text: Sequence[int], speech: Sequence[int]
 ) -> Check:
-    """Each greedy token must be the reference's choice, or a near tie.
+    """Each greedy token or stop must be the reference's choice, or a near tie.
 
     The reference reads the server's own tokens, so that one near tie does not part the two for good.
     """
     dims = reference.dims
-    lengths = {"min_tokens": DECODED_TOKENS, "max_tokens": DECODED_TOKENS}
-    tokens = list(remote.generate(text, speech, seed=0, temperature=0.0, **lengths))
+    tokens, stops = _decode(remote, text, speech)
     after_text = [dims.text_vocab + id_ for id_ in (dims.task, *speech, *tokens[:-1])]
     ids = torch.tensor([dims.text_vocab + dims.sos, *text, *after_text], device=reference.head.weight.device)
-    logits = reference(ids, torch.arange(len(ids) - len(tokens), len(ids))).cpu()[:, : dims.speech_tokens]
-    behind = logits.amax(dim=1) - logits[range(len(tokens)), tokens]
-    error = float((behind / logits.square().mean(dim=1).sqrt()).max())
+    logits = reference(ids, torch.arange(len(ids) - len(tokens), len(ids))).cpu()
+    chosen = logits[range(len(tokens)), tokens]
+    chosen[stops] = logits[stops, dims.speech_tokens :].amax(dim=1)
+    spread = logits[:, : dims.speech_tokens].square().mean(dim=1).sqrt()
+    error = float(((logits.amax(dim=1) - chosen) / spread).max())
     limit = Tolerance("behind the reference's choice", TIE_IN_TOLERANCES * rung.limits.usual)
     return subject.judge("decoded run", "tokens", error, limit, len(ids))
+
+
+def _decode(remote: RemoteTalker, text: Sequence[int], speech: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The greedy tokens, and the places where the server stopped. TensorRT-LLM cannot be kept from stopping."""
+    tokens: list[int] = []
+    stops = []
+    while left := DECODED_TOKENS - len(tokens):
+        tokens += remote.generate(text, [*speech, *tokens], seed=0, temperature=0.0, min_tokens=0, max_tokens=left)
+        if len(tokens) < DECODED_TOKENS:
+            stops.append(len(tokens))
+            tokens.append(len(tokens))  # any speech token lets it go on, but the same one again may stop it again
+    return tokens, stops
 
 
 def check_sampler(sampler: Sampler, subject: Subject, cases: Cases, dims: TalkerDims, device: torch.device) -> Check:
