@@ -40,7 +40,8 @@ AHEAD_GB = 5.0  # of the budget for each process that starts before its job's si
 SPARE_WORKERS = 4  # started ahead of the jobs that wait, because importing PyTorch takes seconds
 WORKERS_VARIABLE = "COSYEXPORT_JOBS"
 CONTAINER_MEMORY = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-CRASHES = -signal.SIGABRT, -signal.SIGSEGV  # exit statuses; a lack of memory usually ends in SIGKILL
+# Exit statuses. A lack of memory usually ends in SIGKILL.
+CRASHES = -signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL
 SLOW_IMPORTS = "onnxscript", "torch._dynamo", "torch.onnx"  # what tracing a graph would import on its first call
 
 _started_ahead: list[_Worker] = []
