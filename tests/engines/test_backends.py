@@ -45,11 +45,12 @@ def test_tensorrt_builds_each_graphs_first_rung_with_the_default_profiles(conten
 
 
 def test_every_layer_norm_has_a_bias_of_its_scales_shape(contents):
-    spec = contents.specs["flow"]
-    graph = onnx.load(contents.graph(spec, spec.ladder[0]), load_external_data=False).graph
-    shapes = {weight.name: weight.dims for weight in graph.initializer}
-    norms = [node.input for node in graph.node if node.op_type == "LayerNormalization"]
-    assert norms and all(len(inputs) == 3 and shapes[inputs[1]] == shapes[inputs[2]] for inputs in norms)
+    for name in ("flow", "flow_cached"):
+        spec = contents.specs[name]
+        graph = onnx.load(contents.graph(spec, spec.ladder[0]), load_external_data=False).graph
+        shapes = {weight.name: weight.dims for weight in graph.initializer}
+        norms = [node.input for node in graph.node if node.op_type == "LayerNormalization"]
+        assert norms and all(len(inputs) == 3 and shapes[inputs[1]] == shapes[inputs[2]] for inputs in norms)
 
 
 @needs_rtx

@@ -1,0 +1,21 @@
+"""What can be checked of CUDA graphs without a GPU. tests/test_gpu.py has the rest."""
+
+from unittest.mock import Mock
+
+import torch
+
+from cosyexport.runtime.cuda_graphs import CudaGraphs
+
+
+def test_work_that_cannot_be_captured_is_launched_plainly_with_one_warning(monkeypatch, caplog):
+    graph = Mock(**{"capture_end.side_effect": RuntimeError("operation not permitted when stream is capturing")})
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "current_device", int)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", Mock(), raising=False)
+    graphs = CudaGraphs(enabled=True)
+    for size in (2, 2, 3, 3):
+        (doubled,) = graphs("double", lambda x: (2 * x,), torch.ones(size))
+        assert doubled.tolist() == [2] * size
+    assert graph.capture_begin.call_count == 2 and not graph.replay.called
+    assert caplog.text.count("when stream is capturing") == 1
