@@ -75,9 +75,8 @@ def examine() -> Iterator[Finding]:
         yield _tensorrt(gpus, cuda)
     else:
         yield Finding("TensorRT", "not checked without PyTorch", "absent")
-    yield _optional("Triton", "triton", "comes with a CUDA build of PyTorch, and speeds up the talker")
-    program = shutil.which("trtllm-build")
-    yield Finding("trtllm-build", program or "not on PATH; only talker-trtllm needs it", "ok" if program else "absent")
+    yield _optional("Triton", installed_version("triton"), "not installed; the fused kernels need it")
+    yield _optional("trtllm-build", shutil.which("trtllm-build"), "not on PATH; only talker-trtllm needs it")
     yield from _extras()
     if all(finding.status != "fault" for finding in essentials):
         yield _automatic_backend()
@@ -184,9 +183,8 @@ def _tensorrt(gpus: list[Gpu], cuda: int | None) -> Finding:
         return Finding("TensorRT", str(error), "fault" if gpus else "warning")
 
 
-def _optional(topic: str, distribution: str, purpose: str) -> Finding:
-    version = installed_version(distribution)
-    return Finding(topic, version) if version else Finding(topic, f"not installed; it {purpose}", "absent")
+def _optional(topic: str, found: str | None, if_absent: str) -> Finding:
+    return Finding(topic, found) if found else Finding(topic, if_absent, "absent")
 
 
 def _extras() -> Iterator[Finding]:

@@ -28,6 +28,10 @@ class RunOptions:
 PLAIN = RunOptions()
 
 
+def engines_key(device: str, library: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", f"{device} {library}".lower()).strip("-")
+
+
 class BackendRunner(Runner, Protocol):
     def compiled_kernels(self) -> bytes | None:
         """What it has compiled while running, if the next start can be spared that work."""
@@ -88,7 +92,7 @@ class Backend(Protocol):
     @property
     def key(self) -> str:
         """Its folder in a bundle's `engines/`. Plans and verdicts hold for one key alone."""
-        return re.sub(r"[^a-z0-9.]+", "-", f"{self.device_name} {self.library}".lower()).strip("-")
+        return engines_key(self.device_name, self.library)
 
     def __str__(self) -> str:
         return f"{self.library} on {'the CPU' if self.device == CPU else self.device_name}"

@@ -33,7 +33,7 @@ class Card:
 def driver_cuda() -> int | None:
     """The newest major version of CUDA that the driver runs, or None without a driver and a GPU."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
     version = ctypes.c_int()

@@ -92,7 +92,7 @@ def _serialize(
 def _gpu_to_itself() -> FileLock:
     """Two builders on one GPU would spoil each other's timings, and each would count on the same free memory."""
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
-    user = os.getuid() if hasattr(os, "getuid") else 0  # another user's file in the shared folder cannot be opened
+    user = os.getuid()  # another user's file in the shared folder cannot be opened
     return FileLock(Path(tempfile.gettempdir(), f"cosyexport-build-{user}-{gpu}.lock"))
 
 

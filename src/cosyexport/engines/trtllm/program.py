@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.engines.backend import engines_key
 from cosyexport.engines.runner import EngineError, engine_failure
 from cosyexport.errors import CosyExportError
 
@@ -26,7 +26,7 @@ PLAN = "rank0.engine"
 ENGINE_CONFIG = "config.json"
 DRIVER = Path(__file__).with_name("driver.py")
 STEP_TOKENS = 8192  # trtllm-build's default for the tokens of one step, over all requests
-TIMEOUT_SECONDS = 3600
+TIMEOUT_S = 3600
 QUOTED_LINES = 12
 
 
@@ -73,7 +73,7 @@ class TrtLlm:
 
     @property
     def key(self) -> str:
-        return re.sub(r"[^a-z0-9.]+", "-", f"{self.device} trtllm {self.version}".lower()).strip("-")
+        return engines_key(self.device, f"trtllm {self.version}")
 
     def build(self, checkpoint: Path, output: Path, dtype: str, max_batch: int, max_context: int) -> None:
         arguments = build_arguments(str(checkpoint.absolute()), str(output.absolute()), dtype, max_batch, max_context)
@@ -87,8 +87,8 @@ class TrtLlm:
         """The logits after each prompt, ``(prompts, vocabulary)``."""
         with _work_folder() as work:
             (work / "prompts.json").write_text(json.dumps(prompts), encoding="utf-8")
-            command = [self.python, DRIVER.name, "logits", "answer.npy", engine.absolute(), "prompts.json"]
-            _run("run the talker's engine", command, work, dtype)
+            arguments = ["logits", "answer.npy", str(engine.absolute()), "prompts.json"]
+            _run("run the talker's engine", [self.python, DRIVER.name, *arguments], work, dtype)
             return torch.from_numpy(np.load(work / "answer.npy"))
 
 
@@ -123,15 +123,14 @@ def _work_folder() -> Iterator[Path]:
         yield Path(work)
 
 
-def _run(purpose: str, command: Sequence[object], work: Path, dtype: str = "") -> None:
-    environment = environment_for(dtype)
-    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+def _run(purpose: str, command: Sequence[str | Path], work: Path, dtype: str = "") -> None:
+    env = environment_for(dtype)
     try:
-        done = subprocess.run(list(map(str, command)), cwd=work, env=environment, timeout=TIMEOUT_SECONDS, **streams)
+        subprocess.check_output(command, input=b"", stderr=subprocess.STDOUT, cwd=work, env=env, timeout=TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise EngineError(f"Could not {purpose}: {error}. Check TensorRT-LLM's installation.") from error
-    if done.returncode != 0:
+    except subprocess.CalledProcessError as error:
         raise engine_failure(
-            f"Could not {purpose}: {Path(str(command[0])).name} exited with {done.returncode}. It needs "
-            f"TensorRT-LLM 1.2 and a GPU with free memory. Its last lines:\n{last_lines(done.stdout)}"
-        )
+            f"Could not {purpose}: {Path(command[0]).name} exited with {error.returncode}. It needs "
+            f"TensorRT-LLM 1.2 and a GPU with free memory. Its last lines:\n{last_lines(error.output)}"
+        ) from error

@@ -139,19 +139,22 @@ class RemoteTalker:
         """trtllm-serve and `transformers serve` refuse fields that they do not know, so each gets its own."""
         server = self._server
         stops = self._vocab.stop_ids
-        sampled = temperature > 0
         request: dict[str, Any] = {"max_tokens": length, "temperature": float(temperature), "seed": seed}
-        request |= ({"model": server.model} if server.model else {}) | ({"top_p": TOP_P} if sampled else {})
-        extras: dict[str, Any] = {"top_k": self._talker.sampling.top_k if sampled else 1}
-        extras["repetition_penalty"] = REPETITION_PENALTY if sampled else 1.0
-        if server.owner not in (VLLM, TRTLLM):
-            # Some versions take this in place of the model's own generation config.
-            extras |= {"do_sample": sampled, "eos_token_id": stops} | ({} if may_stop else {"suppress_tokens": stops})
-            return request | {"prompt": self._spell(text, speech), "generation_config": json.dumps(extras)}
+        extras: dict[str, Any] = {"top_k": 1, "repetition_penalty": 1.0}
+        if server.model:
+            request["model"] = server.model
+        if temperature > 0:
+            request["top_p"] = TOP_P
+            extras = {"top_k": self._talker.sampling.top_k, "repetition_penalty": REPETITION_PENALTY}
         if not may_stop:
-            bias = {"logit_bias": dict.fromkeys(map(str, stops), BANNED)}
-            extras |= bias if server.owner == VLLM else {"min_tokens": length}
-        return request | extras | {"prompt": self._vocab.prompt(text, speech), "stop_token_ids": stops}
+            bias = dict.fromkeys(map(str, stops), BANNED)
+            bans: dict[str, Any] = {VLLM: {"logit_bias": bias}, TRTLLM: {"min_tokens": length}}
+            extras |= bans.get(server.owner, {"suppress_tokens": stops})
+        if server.owner in (VLLM, TRTLLM):
+            return request | extras | {"prompt": self._vocab.prompt(text, speech), "stop_token_ids": stops}
+        # Some versions of `transformers serve` take this in place of the model's own generation config.
+        extras |= {"do_sample": temperature > 0, "eos_token_id": stops}
+        return request | {"prompt": self._spell(text, speech), "generation_config": json.dumps(extras)}
 
     def _spell(self, text: list[int], speech: list[int]) -> str:
         """The prompt for a server that takes no ids."""
