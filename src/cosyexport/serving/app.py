@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import HTMLResponse
 
 from cosyexport.errors import CosyExportError
-from cosyexport.serving.protocol import CLIENT_GONE, ApiError, SpeechRequest, VoiceUpload
+from cosyexport.serving.protocol import CLIENT_GONE, ApiError, VoiceUpload
 from cosyexport.serving.settings import require_modules
 from cosyexport.serving.state import State
 from cosyexport.serving.web import openapi, uploads
@@ -41,14 +41,9 @@ probes = APIRouter()
 pages = APIRouter(include_in_schema=False)
 
 
-@api.post(
-    "/audio/speech",
-    response_class=Response,
-    responses=openapi.SPEECH_ANSWERS,
-    openapi_extra=openapi.takes("application/json", SpeechRequest),
-)
 async def speech(request: Request) -> Response:
-    """Speak a text, as a whole file or as a stream."""
+    """A plain Starlette route: FastAPI's routers and dependencies hold the GIL that the model's threads need."""
+    await _check_key(request)
     return Exchange(_state(request), request)
 
 
@@ -140,6 +135,7 @@ def make_app(state: State) -> FastAPI:
     errors = CosyExportError, HTTPException, ClientDisconnect, OSError
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, _error_response))
     app.state.shared = state
+    app.add_route(openapi.SPEECH_PATH, speech, ["POST"])
     for router in (api, probes, pages):
         app.include_router(router)
     if origins := state.settings.cors_origin:

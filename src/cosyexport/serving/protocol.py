@@ -71,7 +71,8 @@ def blaming(param: str) -> Iterator[None]:
 
 def parse_json(model: TypeAdapter[Parsed], body: bytes, max_characters: int) -> Parsed:
     # Megabytes of tiny values would take many times their size once parsed.
-    if sum(map(body.count, b",[{")) > max_characters + SPARE_PUNCTUATION:
+    marks = sum(len(body) - len(body.replace(mark, b"")) for mark in (b",", b"[", b"{"))  # far quicker than `count`
+    if marks > max_characters + SPARE_PUNCTUATION:
         raise ApiError(400, "The JSON has too many values. Send one object, with the text in parts.")
     with validating():
         return model.validate_json(body)
@@ -188,7 +189,9 @@ def inline_audio(url: str) -> bytes:
     head, _, data = url.partition(",")
     if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
         raise CosyExportError("ref_audio must be inline, as data:audio/wav;base64,... The server opens no URL or path.")
+    if "\n" in data or "\r" in data:
+        data = "".join(data.split())
     try:  # the base64 module takes five times as long, and holds the GIL that the model's threads need
-        return msgspec.convert(data.replace("\n", "").replace("\r", ""), bytes)
+        return msgspec.convert(data, bytes)
     except ValueError as error:
         raise CosyExportError("ref_audio is not valid base64. Encode the file again.") from error

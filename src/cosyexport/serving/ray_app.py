@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import re
@@ -34,6 +35,7 @@ class Replica:
         setup, settings = unflatten(values)
         self._state = State(settings)
         self._state.service = Service(setup, settings)
+        gc.freeze()  # as in `serve`
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return make_app(self._state)

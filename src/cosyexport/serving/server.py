@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import ipaddress
 import logging
 import math
@@ -57,6 +58,8 @@ def serve(setup: Setup, settings: Settings, host: str, port: int) -> None:
         log.info("Listening on %s.", url)
         state.service = Service(setup, settings)
         afterwards.callback(state.service.close)
+        gc.freeze()  # a full collection would stop every stream while it went through all that has been loaded
+        afterwards.callback(gc.unfreeze)
         log.info("Ready on %s, with %d voices.", url, len(state.service.voices.names()))
         with suppress(KeyboardInterrupt, SystemExit):
             while thread.is_alive():

@@ -54,12 +54,12 @@ class State:
 
     async def in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """For the holder of a place. It keeps that until its thread is back, so those who hang up pile up no work."""
-        future = asyncio.get_running_loop().run_in_executor(self.threads, work, *arguments)
+        future = self.threads.submit(work, *arguments)
         try:
-            return await asyncio.shield(future)
+            return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             if not self.draining:
-                await asyncio.gather(future, return_exceptions=True)
+                await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
             raise
 
     @asynccontextmanager

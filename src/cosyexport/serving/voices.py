@@ -41,9 +41,13 @@ class VoiceConflictError(CosyExportError):
 class _Loaded:
     """What a voice's files held when they were last read."""
 
+    files: VoiceFiles
     file_stats: tuple[object, ...]
     voice: Voice | None  # None: they could not be read
     upload: dict[str, Any] | None = None
+
+    def is_fresh(self) -> bool:
+        return self.file_stats == _file_stats(self.files)
 
 
 class VoiceCatalog:
@@ -81,11 +85,11 @@ class VoiceCatalog:
 
     def default(self) -> str | None:
         """A voice that is added does not take the default from the one that had it."""
-        names = self._listed_names()
+        self._refresh()
         for name in (self._settings.default_voice, DEFAULT_VOICE, self._first_default):
-            if name in names:
+            if name in self._files or name in self._bundled:
                 return name
-        return _only(names)
+        return _only(self._listed_names())
 
     def names(self) -> list[str]:
         """Those that can be used. This reads every file that is new."""
@@ -151,6 +155,8 @@ class VoiceCatalog:
         return {*self._bundled, *self._files}
 
     def _find(self, name: str) -> Voice | None:
+        if (loaded := self._loaded.get(name)) and loaded.upload and loaded.is_fresh():
+            return loaded.voice  # an upload is one file, so the rest of the folder has no say in it
         self._refresh()
         if (loaded := self._current(name)) is None:
             return self._bundled.get(name)
@@ -200,7 +206,7 @@ class VoiceCatalog:
                 if isinstance(error, SynthesisError):  # such as a lack of memory, which says nothing of the file
                     raise
                 log.warning("The voice %r is not served: %s", name, error)
-                loaded = _Loaded(file_stats, None)
+                loaded = _Loaded(files, file_stats, None)
             self._loaded[name] = loaded
         return loaded
 
@@ -209,7 +215,7 @@ class VoiceCatalog:
         upload = _read_upload_details(files.source)
         try:
             transcript = read_transcript(files.transcript) if files.transcript and not upload else None
-            return _Loaded(file_stats, self.encode(str(files.source), transcript), upload)
+            return _Loaded(files, file_stats, self.encode(str(files.source), transcript), upload)
         except CosyExportError as error:
             if str(files.source) in str(error):
                 raise

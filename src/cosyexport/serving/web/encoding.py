@@ -77,9 +77,8 @@ class _PcmEncoder:
 
 
 class _SoundFileEncoder:
-    is_quick = False
-
     def __init__(self, kind: AudioFormat, rate: int, live: bool) -> None:
+        self.is_quick = kind.container == "RAW"
         self._file = _Tail() if live else io.BytesIO()
         options = CONSTANT_RATE if live and kind.name == "mp3" else {}
         self._sound = soundfile.SoundFile(self._file, "w", rate, 1, kind.codec, None, kind.container, **options)

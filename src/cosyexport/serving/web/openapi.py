@@ -18,11 +18,10 @@ DESCRIPTION = (
     "OpenAI's speech API for CosyVoice. OpenAPI cannot describe the WebSocket at `/v1/audio/speech/stream`; "
     "the schema `SessionConfig` is its first message."
 )
-SPEECH_ANSWERS: dict[int | str, dict[str, Any]] = {
-    200: {
-        "description": "The audio, or events that carry it.",
-        "content": {kind: {} for kind in (*(each.media_type for each in FORMATS.values()), "text/event-stream")},
-    }
+SPEECH_PATH = "/v1/audio/speech"
+SPEECH_ANSWER = {
+    "description": "The audio, or events that carry it.",
+    "content": {kind: {} for kind in (*(each.media_type for each in FORMATS.values()), "text/event-stream")},
 }
 ERROR_ANSWERS: dict[int | str, dict[str, Any]] = {
     "default": {"description": 'An error, as `{"error": {"message", "type", "param", "code"}}`.'}
@@ -38,6 +37,13 @@ def describe(app: FastAPI, needs_key: bool) -> dict[str, Any]:
     document = get_openapi(
         title="cosyexport", version=version("cosyexport"), description=DESCRIPTION, routes=app.routes
     )
+    speech = {
+        "summary": "Speak a text, as a whole file or as a stream.",
+        "operationId": "speech",
+        "responses": {"200": SPEECH_ANSWER, **ERROR_ANSWERS},
+        **takes("application/json", SpeechRequest),
+    }
+    document["paths"] = {SPEECH_PATH: {"post": speech}, **document["paths"]}
     models = SpeechRequest, SessionConfig, VoiceUpload
     _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=SCHEMAS)
     components = document.setdefault("components", {})

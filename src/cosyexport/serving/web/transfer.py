@@ -25,15 +25,17 @@ def check_announced_size(request: Request, settings: Settings) -> None:
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
-    body = bytearray()
+    blocks = []
+    size = 0
     try:
         async with asyncio.timeout(settings.client_timeout):
             async for block in request.stream():
-                check_size(len(body) + len(block), settings)
-                body += block
+                size += len(block)
+                check_size(size, settings)
+                blocks.append(block)
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {settings.client_timeout:g} s. Send it again.") from None
-    return bytes(body)
+    return b"".join(blocks)
 
 
 def slices(data: bytes, size: int = SLICE_BYTES) -> Iterator[bytes]:
