@@ -117,7 +117,7 @@ def test_closing_a_stream_that_waits_for_text_ends_the_reader_and_the_text(tts):
         stream = tts.stream(stalled(), "demo")
         reader = asyncio.ensure_future(anext(stream, None))
         await waiting.wait()
-        stream.close()
+        await stream.aclose()
         await cancelled.wait()
         assert await reader is None
 

@@ -39,6 +39,7 @@ from servers import (
 )
 from user_commands import refused, run
 
+from cosyexport import Voice
 from cosyexport.artifacts.utterances import RECORDING
 from cosyexport.errors import SynthesisError
 from cosyexport.runtime.voices.audio import read_audio
@@ -111,6 +112,13 @@ def test_events_carry_each_chunk_and_then_the_usage(server, tts, ann, switch):
 )
 def test_fields_mean_what_the_librarys_options_do(server, tts, ann, fields, options):
     assert_same_audio(samples(server.post(fields).content), tts.speak(TEXT, ann, seed=0, **exactly(3), **options))
+
+
+def test_vllm_omnis_switches_are_taken(server, tts, ann):
+    unset = {"initial_codec_chunk_frames": 0, "non_streaming_mode": False, "word_timestamps": False}
+    answer = server.post(unset | {"x_vector_only_mode": True, "stream_format": "audio"})
+    (expected,) = tts.stream(TEXT, Voice(speaker=ann.speaker), seed=0, **exactly(3))
+    assert_same_audio(samples(answer.content), expected)
 
 
 def test_a_stream_has_the_librarys_speed_and_sample_rate(server, tts, ann):

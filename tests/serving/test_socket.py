@@ -148,9 +148,31 @@ def test_close_lets_what_was_flushed_finish(server, tts, ann):
 def test_more_utterances_than_may_wait_are_all_answered_in_order(server):
     with server.socket({}) as client:
         client.say(TEXT)
-        for _ in range(150):
+        for _ in range(300):
             client.say()
-        assert [client.until()[0][-1]["utterance_index"] for _ in range(151)] == list(range(151))
+        assert [client.until()[0][-1]["utterance_index"] for _ in range(301)] == list(range(301))
+
+
+def test_a_cancel_is_heard_behind_the_sentences_of_a_long_text(server):
+    with server.socket(exactly(2000)) as client:
+        for _ in range(200):
+            client.say(TEXT)
+        client.send("input.cancel")
+        assert all(client.until()[0][-1]["cancelled"] for _ in range(200))
+
+
+def test_a_flush_is_answered_though_the_voice_was_refused(server):
+    with server.socket({"voice": "Vivian"}) as client:
+        client.say(TEXT)
+        (refused, _, end), _ = client.until()
+    assert refused["param"] == "voice" and end == {"type": "session.done", "utterance_index": 0, "total_sentences": 0}
+
+
+def test_live_audio_comes_in_frames_of_a_third_of_a_second(server):
+    with server.socket(exactly(10)) as client:
+        client.say(TEXT)
+        _, first, rest = (client.receive() for _ in range(3))
+    assert [len(first), len(rest)] == [16384, 2816]
 
 
 @pytest.mark.parametrize(

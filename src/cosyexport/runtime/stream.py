@@ -140,6 +140,9 @@ class AudioStream:
             self._channel.announce()
         self._request.close()
 
+    async def aclose(self) -> None:
+        self.close()
+
     def __enter__(self) -> AudioStream:
         return self
 

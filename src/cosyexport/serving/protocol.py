@@ -28,6 +28,7 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: 
 Parsed = TypeVar("Parsed")
 ShortText = Annotated[str, Field(max_length=MAX_SHORT_TEXT)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+TokensOrZero = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 
 
 class ApiError(CosyExportError):
@@ -114,12 +115,17 @@ class SpeechOptions(Strict):
     ref_text: ShortText | None = None
     seed: int | None = None
     max_new_tokens: Tokens | None = Field(None, validation_alias=AliasChoices("max_new_tokens", "max_tokens"))
-    initial_codec_chunk_frames: Tokens | None = None
+    initial_codec_chunk_frames: TokensOrZero | None = None
     sample_rate: Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)] | None = None
     language: ShortText | None = None  # these two follow from the text and the other fields
     task_type: ShortText | None = None
+    x_vector_only_mode: bool | None = None
+    # vllm-omni's clients may send these for its other models. Values that would change the answer are refused.
+    non_streaming_mode: bool | None = None
+    word_timestamps: Literal[False] | None = None
+    speaker_embedding: None = None
 
-    min_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] | None = None
+    min_tokens: TokensOrZero | None = None
     temperature: float | None = None
     normalize: bool | None = None
 
@@ -147,11 +153,6 @@ class SessionConfig(SpeechOptions):
     stream_audio: bool | None = None
     split_granularity: Literal["none", "sentence", "clause", "token"] | None = None
     text_input_mode: Literal["buffered", "commitment"] | None = None
-    x_vector_only_mode: bool | None = None
-    # vllm-omni's clients may send these for its other models. Values that would change the answer are refused.
-    non_streaming_mode: bool | None = None
-    word_timestamps: Literal[False] | None = None
-    speaker_embedding: None = None
 
     @property
     def granularity(self) -> str:

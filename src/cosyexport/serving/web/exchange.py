@@ -64,6 +64,7 @@ class Exchange(Response):
             watcher = asyncio.create_task(self._watch())
             try:
                 await self._state.in_thread(self._start, service, body)
+                del body  # a recording's memory can serve the next request
                 await self._synthesis.deliver(self._send_audio)
             finally:
                 watcher.cancel()

@@ -6,14 +6,12 @@ import asyncio
 import json
 import time
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.protocol import (
     CLIENT_GONE,
     SOCKET_MESSAGE,
@@ -30,7 +28,9 @@ from cosyexport.serving.web.synthesis import Speaker, Synthesis
 from cosyexport.serving.web.transfer import SLICE_BYTES, check_size, send_within, slices
 from cosyexport.serving.web.utterance import Sentence, Utterance
 
-MAX_WAITING_UTTERANCES = 64  # beyond these, the socket is not read until one has been spoken
+MAX_WAITING_UTTERANCES = 256  # beyond these, the socket is not read until one has been spoken
+# Clients queue frames by number, and stop reading until most are used. Larger ones make a slow reader look stalled.
+LIVE_FRAME_BYTES = 1 << 14
 FILE_FRAME_BYTES = 1 << 20  # a whole file is one frame, up to the size that clients take by default
 CLOSE_NORMAL = 1000
 CLOSE_RESTART = 1012
@@ -45,6 +45,7 @@ class Session:
         self._service = service
         self._settings = state.settings
         self._speaker: Speaker | None = None
+        self._config_was_sent = False
         self._granularity = "none"
         self._utterances: asyncio.Queue[Utterance | None] = asyncio.Queue()  # None closes the socket
         self._unfinished: set[Utterance] = set()  # those that have had no `session.done` yet
@@ -63,8 +64,10 @@ class Session:
         try:
             with suppress(ClientDisconnect, WebSocketDisconnect):
                 await self._converse()
-                code = CLOSE_RESTART if self._state.draining else CLOSE_NORMAL
-                await self._emit({"type": "websocket.close", "code": code}, GOODBYE_S)
+                if self._state.draining:
+                    await self._emit({"type": "websocket.close", "code": CLOSE_RESTART}, GOODBYE_S)
+                else:
+                    await self._emit({"type": "websocket.close", "code": CLOSE_NORMAL})
         finally:
             self._state.sockets.remove(self._close_when_done)
 
@@ -117,6 +120,7 @@ class Session:
         if received.get("text") is None:
             raise ApiError(400, "Messages are JSON in text frames, and this frame was binary.")
         data = received["text"].encode()
+        self._config_was_sent |= b'"session.config"' in data  # also one that cannot be parsed
         check_size(len(data), self._settings, "message")
         message = parse_json(SOCKET_MESSAGE, data, self._settings.max_characters)
         if isinstance(message, SessionConfig):
@@ -124,8 +128,7 @@ class Session:
         elif isinstance(message, InputText):
             await self._add_text(message.text)
         elif message.type == "input.done":
-            (await self._open_utterance()).end()
-            self._open = None
+            await self._end_utterance()
         elif message.type == "input.cancel":
             await self._cancel()
         else:
@@ -136,10 +139,7 @@ class Session:
             raise ApiError(400, "session.config cannot change an utterance that has begun. Send input.done first.")
         live = config.granularity == "token" if config.stream_audio is None else config.stream_audio
         with nullcontext() if config.ref_audio is None else self._state.place():  # encoding a recording is real work
-            speaker = await self._state.in_thread(Speaker.of, config, self._service, "wav", live)
-        if config.x_vector_only_mode:
-            speaker = replace(speaker, voice=Voice(speaker=speaker.voice.speaker))
-        self._speaker = speaker
+            self._speaker = await self._state.in_thread(Speaker.of, config, self._service, "wav", live)
         self._granularity = config.granularity
 
     async def _add_text(self, text: str) -> None:
@@ -149,6 +149,14 @@ class Session:
             raise ApiError(400, message, "text")
         if text:
             (await self._open_utterance()).add(text)
+
+    async def _end_utterance(self) -> None:
+        if self._speaker is None and self._config_was_sent:  # vllm-omni's clients wait for this, whatever the errors
+            await self._send_json("session.done", utterance_index=self._next_index, total_sentences=0)
+            self._next_index += 1
+        else:
+            (await self._open_utterance()).end()
+            self._open = None
 
     async def _open_utterance(self) -> Utterance:
         if self._open is not None:
@@ -211,7 +219,7 @@ class Session:
 
         async def send_audio(part: bytes) -> None:
             nonlocal sent
-            for frame in slices(part, SLICE_BYTES if speaker.live else FILE_FRAME_BYTES):
+            for frame in slices(part, LIVE_FRAME_BYTES if speaker.live else FILE_FRAME_BYTES):
                 if not synthesis.stopped:
                     await self._emit({"type": "websocket.send", "bytes": frame})
                     sent += len(frame)

@@ -47,10 +47,11 @@ class Speaker:
             min_tokens=options.min_tokens,
             max_tokens=options.max_new_tokens,
             normalize=options.normalize is not False,
-            chunking=Chunking(first_chunk=options.initial_codec_chunk_frames) if live else None,
+            chunking=Chunking(first_chunk=options.initial_codec_chunk_frames or None) if live else None,
             sample_rate=rate,
         )
-        return cls(_voice(options, service), delivery, kind, rate)
+        voice = _voice(options, service)
+        return cls(Voice(speaker=voice.speaker) if options.x_vector_only_mode else voice, delivery, kind, rate)
 
     @property
     def live(self) -> bool:
