@@ -1,6 +1,7 @@
 """The official client, and plainer ones, against uvicorn."""
 
 import base64
+import gc
 import http.client
 import io
 import json
@@ -9,6 +10,7 @@ import re
 import socket
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
@@ -78,6 +80,18 @@ def test_encoded_speech_decodes_to_itself(name, live):
     delay = 1105 + 576 if live and name == "mp3" else 0  # the codec's, and the header's frame left blank
     assert len(parts) >= (3 if live else 1) and 0 <= len(decoded) - len(wave) <= 2 * delay
     assert np.corrcoef(decoded[delay : delay + len(wave)], wave)[0, 1] > 0.9  # out of step, it is near 0
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_abandoned_encoders_are_collected_without_a_traceback():
+    encoders = [kind.encoder(24000, live=False) for kind in FORMATS.values()]
+    for encoder in encoders:
+        encoder.write(np.zeros(4800, np.float32))
+    last = weakref.ref(encoder)
+    encoders.append(encoders)  # as an error's traceback holds them
+    del encoders, encoder
+    gc.collect()
+    assert last() is None
 
 
 def test_a_chunked_stream_is_the_librarys(server, tts, ann):
@@ -223,6 +237,7 @@ def test_models_voices_and_unknown_routes(server, tts):
     assert server.get("/v1/audio/voices").json()["voices"] == sorted({"ann", "小明", *tts.voice_names})
     for path, status in ("/v1/models/other", 404), ("/nowhere", 404), ("/v1/audio/speech", 405):
         error_of(server.get(path), status)
+    assert "Upgrade" in error_of(server.get("/v1/audio/speech/stream"), 426)["message"]
 
 
 @pytest.mark.parametrize(

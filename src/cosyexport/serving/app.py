@@ -54,6 +54,12 @@ async def speech_socket(socket: WebSocket) -> None:
     await Session(socket, state, state.ready_service()).run()
 
 
+@api.get("/audio/speech/stream", status_code=426)
+async def speech_socket_without_upgrade() -> None:
+    """A WebSocket, for text that is still arriving. The schema `SessionConfig` is its first message."""
+    raise ApiError(426, "This route is a WebSocket. A proxy must pass on the headers Upgrade and Connection.")
+
+
 @api.get("/audio/voices")
 async def voices(request: Request) -> dict[str, Any]:
     """The names that `voice` may have."""

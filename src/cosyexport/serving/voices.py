@@ -227,7 +227,7 @@ def check_name(name: str) -> None:
     if not name.isprintable() or len(name) > MAX_NAME_CHARACTERS or FileNames().claim(name) != name:
         raise CosyExportError(
             f"A voice cannot be called {name!r:.100}. Give up to {MAX_NAME_CHARACTERS} characters, with none of "
-            '/ \\ : * ? " < > |, and no dot or space at either end.'
+            '/ \\ : * ? " < > |, no dot or space at either end, and no name that a file system refuses, like CON.'
         )
 
 

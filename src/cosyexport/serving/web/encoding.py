@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import struct
+import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -82,6 +83,7 @@ class _SoundFileEncoder:
         self._file = _Tail() if live else io.BytesIO()
         options = CONSTANT_RATE if live and kind.name == "mp3" else {}
         self._sound = soundfile.SoundFile(self._file, "w", rate, 1, kind.codec, None, kind.container, **options)
+        weakref.finalize(self, self._sound.close)  # if it is abandoned, the collector might close its file first
 
     def write(self, chunk: np.ndarray) -> bytes:
         for start in range(0, len(chunk), BLOCK_FRAMES):
@@ -105,6 +107,7 @@ class _AacEncoder:
         self._file = _Tail()
         self._container = av.open(self._file, "w", "adts", container_options={"flush_packets": "1"})
         self._stream = self._container.add_stream("aac", rate, layout="mono", bit_rate=AAC_BITS_PER_SAMPLE * rate)
+        weakref.finalize(self, self._container.close)
 
     def write(self, chunk: np.ndarray) -> bytes:
         frame = self._frame_of(chunk[None], "fltp", "mono")

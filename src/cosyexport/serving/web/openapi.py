@@ -14,10 +14,7 @@ from cosyexport.serving.protocol import SessionConfig, SpeechRequest, VoiceUploa
 from cosyexport.serving.web.encoding import FORMATS
 
 SCHEMAS = "#/components/schemas/{model}"
-DESCRIPTION = (
-    "OpenAI's speech API for CosyVoice. OpenAPI cannot describe the WebSocket at `/v1/audio/speech/stream`; "
-    "the schema `SessionConfig` is its first message."
-)
+DESCRIPTION = "OpenAI's speech API for CosyVoice."
 SPEECH_PATH = "/v1/audio/speech"
 SPEECH_ANSWER = {
     "description": "The audio, or events that carry it.",
