@@ -367,6 +367,16 @@ def test_a_reader_that_is_slow_but_steady_gets_all_of_it(serving, monkeypatch, m
         assert received + len(answer.read()) == size
 
 
+def test_a_stream_with_few_bytes_gives_its_reader_more_time(serving, monkeypatch):
+    server, size = serving(client_timeout=0.2), 1 << 20
+    monkeypatch.setattr(Synthesis, "deliver", lambda synthesis, send: send(bytes(size)))
+    with server.begin({"stream_format": "audio", "response_format": "opus", "sample_rate": 8000}) as link:
+        answer = http.client.HTTPResponse(link)
+        answer.begin()
+        time.sleep(0.5)
+        assert len(answer.read()) == size
+
+
 def test_requests_that_outlast_the_drain_get_the_documented_error(service, capfd):
     with running(service, drain_timeout=0.3) as server:
         events_answer = server.post(ENDLESS | {"stream_format": "sse"}, stream=True)

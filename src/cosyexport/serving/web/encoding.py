@@ -28,6 +28,7 @@ class AudioFormat:
     media_type: str
     container: str  # these two as libsndfile calls them
     codec: str
+    bits_per_sample: int  # roughly, if it is compressed
     rates: tuple[int, ...] = ()  # the only ones that it can hold; empty if any will do
     default_rate: int | None = None  # None: the model's own
 
@@ -40,14 +41,14 @@ class AudioFormat:
 FORMATS = {
     each.name: each
     for each in (
-        AudioFormat("pcm", "audio/pcm", "RAW", "PCM_16"),
-        AudioFormat("wav", "audio/wav", "WAV", "PCM_16"),
-        AudioFormat("flac", "audio/flac", "FLAC", "PCM_16"),
-        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", MPEG_RATES),
-        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", (8000, 12000, 16000, 24000, 48000)),
-        AudioFormat("aac", "audio/aac", "", "", MPEG_RATES),
-        AudioFormat("mulaw", "audio/PCMU", "RAW", "ULAW", default_rate=TELEPHONE_RATE),
-        AudioFormat("alaw", "audio/PCMA", "RAW", "ALAW", default_rate=TELEPHONE_RATE),
+        AudioFormat("pcm", "audio/pcm", "RAW", "PCM_16", 16),
+        AudioFormat("wav", "audio/wav", "WAV", "PCM_16", 16),
+        AudioFormat("flac", "audio/flac", "FLAC", "PCM_16", 8),
+        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 4, MPEG_RATES),
+        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", 1, (8000, 12000, 16000, 24000, 48000)),
+        AudioFormat("aac", "audio/aac", "", "", AAC_BITS_PER_SAMPLE, MPEG_RATES),
+        AudioFormat("mulaw", "audio/PCMU", "RAW", "ULAW", 8, default_rate=TELEPHONE_RATE),
+        AudioFormat("alaw", "audio/PCMA", "RAW", "ALAW", 8, default_rate=TELEPHONE_RATE),
     )
 }
 

@@ -122,7 +122,7 @@ class Exchange(Response):
             await self._emit({"type": "http.response.body", "body": part, "more_body": True})
 
     async def _emit(self, message: Message) -> None:
-        await send_within(self._state.settings.client_timeout, self._send, message)
+        await send_within(self._state.settings.client_timeout * self._speaker.timeout_factor, self._send, message)
 
     async def _report(self, error: ApiError) -> None:
         send = partial(send_within, GOODBYE_S, self._send)

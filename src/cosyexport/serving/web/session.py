@@ -260,7 +260,8 @@ class Session:
 
     async def _emit(self, message: Message, seconds: float | None = None) -> None:
         """A send waits for the client to take the frame before it, so a large one earns more time."""
-        allowed = self._settings.client_timeout * max(1, self._last_frame_bytes / SLICE_BYTES)
+        factor = self._speaker.timeout_factor if self._speaker else 1
+        allowed = self._settings.client_timeout * max(factor, self._last_frame_bytes / SLICE_BYTES)
         try:
             await send_within(seconds or allowed, self._socket.send, message)
         except RuntimeError:  # what Starlette and uvicorn raise once the socket has been closed

@@ -17,6 +17,7 @@ from cosyexport.serving.web.encoding import FORMATS, AudioFormat, Encoder
 from cosyexport.speaking.utterance import Delivery
 
 MAX_WHOLE_SECONDS = 1800  # an answer that is not streamed is held in memory
+SLOW_BYTES_PER_S = 24000  # a client that reads at this rate makes progress within the default client timeout
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Speaker:
     @property
     def live(self) -> bool:
         return self.delivery.chunking is not None
+
+    @property
+    def timeout_factor(self) -> float:
+        """A client that reads as it plays needs longer to empty its buffers if the audio has few bytes."""
+        bytes_per_s = self.rate * self.format.bits_per_sample / 8
+        return max(1, SLOW_BYTES_PER_S / bytes_per_s) if self.live else 1
 
 
 def _voice(options: SpeechOptions, service: Service) -> Voice:
