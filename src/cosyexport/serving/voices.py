@@ -60,7 +60,7 @@ class VoiceCatalog:
         """Reads every voice, and refuses a bad one. Later, a bad file only gets a warning."""
         self.encode: Callable[[str, str | None], Voice] = setup.voice  # from a file and a transcript
         self._settings = settings
-        self._folder = None if settings.voices is None else Path(settings.voices).absolute()
+        self._folder = None if settings.voices is None else Path(settings.voices)
         self._bundled = {as_utf8(name): setup.voice(name, None) for name in setup.frontend.voice_names}
         self._warned: set[Path] = set()
         self._listed_mtime: int | None = None
