@@ -14,11 +14,17 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from cosyexport.errors import CosyExportError
+
+READING_THREADS = 8
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 FULL_DISK = "the disk is full. Free some space, or choose a place on another disk"
 NO_PERMISSION = "permission denied. Change the permissions, or choose another place"
@@ -74,6 +80,14 @@ def _text_errors(name: str | Path) -> Iterator[None]:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def in_threads(call: Callable[[Item], Result], items: Sequence[Item]) -> dict[Item, Result]:
+    """For work on large files, most of which lets go of the GIL."""
+    if len(items) < 2:
+        return {item: call(item) for item in items}
+    with ThreadPoolExecutor(READING_THREADS) as pool:
+        return dict(zip(items, pool.map(call, items), strict=True))
 
 
 def real_folder(path: str | os.PathLike[str]) -> Path:

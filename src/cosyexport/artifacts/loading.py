@@ -26,6 +26,7 @@ from cosyexport.engines.backend import Backend
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
+from cosyexport.files import in_threads
 from cosyexport.progress import log
 from cosyexport.runtime.pipeline import Pipeline
 from cosyexport.runtime.talker.remote import RemoteTalker
@@ -89,7 +90,8 @@ def load_runtime(
             options: dict[str, Any] = {"model": talker_model, "api_key": talker_api_key, "timeout": talker_timeout}
             remote = RemoteTalker(talker_url, contents.dims, frontend.tokenizer, **options)
         graphs = [artifact for artifact in verdicts if isinstance(artifact, Graph)]
-        fused = [artifact.open() for artifact in verdicts if isinstance(artifact, FusedKernels)]
+        kernels = [artifact for artifact in verdicts if isinstance(artifact, FusedKernels)]
+        fused = list(in_threads(FusedKernels.open, kernels).values())  # each reads and packs a network's weights
         pipeline = open_pipeline(graphs, fused, remote, batch_invariant, chosen.rows_are_alike, cache_gb)
         log.info("Running with %s: %s.", chosen, ", ".join(f"{name} {rung}" for name, rung in precisions.items()))
         return Runtime(pipeline, frontend, chosen.choice, str(chosen.device), precisions, stack.pop_all())

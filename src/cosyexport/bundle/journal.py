@@ -9,27 +9,16 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 from cosyexport.bundle.manifest import MANIFEST, STATE, Entry, Manifest, check_relative, locate, read_manifest
 from cosyexport.errors import CosyExportError
-from cosyexport.files import files_in, flush_to_disk, sha256_of, write_atomically
+from cosyexport.files import files_in, flush_to_disk, in_threads, sha256_of, write_atomically
 
 JOURNAL = f"{STATE}/journal"
 FILES = "files"
-HASH_THREADS = 8
-T = TypeVar("T")
-
-
-def in_threads(call: Callable[[str], T], relatives: Sequence[str]) -> dict[str, T]:
-    if len(relatives) < 2:
-        return {relative: call(relative) for relative in relatives}
-    with ThreadPoolExecutor(HASH_THREADS) as pool:
-        return dict(zip(relatives, pool.map(call, relatives), strict=True))
 
 
 def seal(folder: Path, relatives: Sequence[str]) -> dict[str, Entry]:

@@ -23,7 +23,7 @@ from cosyexport.bundle.manifest import (
     read_manifest,
 )
 from cosyexport.errors import CosyExportError
-from cosyexport.files import disk_errors, files_in, link_or_copy, real_folder
+from cosyexport.files import disk_errors, files_in, in_threads, link_or_copy, real_folder
 from cosyexport.progress import log
 
 SCRATCH_PREFIX = "scratch-"
@@ -91,7 +91,7 @@ class Bundle:
         if not relatives:
             raise self._unlisted(relative)
         self.fetch(relatives)
-        journal.in_threads(self._check, relatives)
+        in_threads(self._check, relatives)
         return self.root / relative
 
     def read_json(self, relative: str) -> Any:
@@ -106,7 +106,7 @@ class Bundle:
         relatives = self._present(*_names(prefixes))
         for relative in relatives:
             self._check(relative, hashed=False)
-        journal.in_threads(self._check, relatives)
+        in_threads(self._check, relatives)
 
     def check_sizes(self) -> None:
         for relative in self._present(""):
@@ -119,7 +119,7 @@ class Bundle:
     def repair(self) -> None:
         """Download again each pulled file that fails its check."""
         pulled = [relative for relative in self._present("") if self.is_as_pulled(relative)]
-        damaged = {relative: fault for relative, fault in journal.in_threads(self._fault, pulled).items() if fault}
+        damaged = {relative: fault for relative, fault in in_threads(self._fault, pulled).items() if fault}
         for relative, fault in damaged.items():
             log.warning("%s %s. Downloading it again.", self._shown_as / relative, fault)
         self._download(list(damaged))

@@ -39,8 +39,8 @@ from cosyexport.checkpoint.standin.write import is_standin_file, write_standin
 from cosyexport.checkpoint.tensor_files import check_tensor_file
 from cosyexport.checkpoint.weights import read_network
 from cosyexport.errors import CosyExportError
-from cosyexport.files import sha256_of
-from cosyexport.progress import bar
+from cosyexport.files import in_threads, sha256_of
+from cosyexport.progress import step
 
 DEFAULT_MODEL = NEWEST.release
 DEMO = "demo"
@@ -109,7 +109,8 @@ class Checkpoint:
         groups = {name: [path] for name, path in self.files.items()}
         for network, finetune in self.finetunes.items():
             groups.setdefault(f"{network}.pt", []).extend(finetune.files)
-        return {name: self._hash(*groups[name]) for name in bar(sorted(groups), "Hashing", unit="file")}
+        with step("Hashing the checkpoint"):
+            return in_threads(lambda name: self._hash(*groups[name]), sorted(groups))
 
     def tensor_files(self, network: str) -> list[tuple[str, str, bool]]:
         """For each file that the network's tensors come from: its name, its SHA-256 and whether it is a fine-tune's."""

@@ -88,9 +88,10 @@ def exporter_versions() -> dict[str, str]:
 
 
 def _source(checkpoint: Checkpoint) -> Source:
+    hashes = checkpoint.hashes()
     networks = {network: [SourceFile(*file) for file in checkpoint.tensor_files(network)] for network in NETWORKS}
     is_hub_id = checkpoint.is_hub_id and not checkpoint.finetunes  # with one, it is no longer the Hub's model
-    return Source(checkpoint.name, is_hub_id, checkpoint.revision, checkpoint.hashes(), networks)
+    return Source(checkpoint.name, is_hub_id, checkpoint.revision, hashes, networks)
 
 
 def _tell_of_talker(checkpoint: Checkpoint, contents: Contents) -> None:
