@@ -10,8 +10,10 @@ import click
 import cosyexport
 from cosyexport.cli import main
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.serving.app import api, probes
+from cosyexport.serving.app import api, make_app, probes
 from cosyexport.serving.protocol import SpeechRequest
+from cosyexport.serving.settings import Settings
+from cosyexport.serving.state import State
 
 PINNED = Path(__file__).with_name("interface.json")
 
@@ -67,7 +69,8 @@ def describe_interface():
     }
     calls["Voice"] = describe_parameters(cosyexport.Voice)
     calls["ray_app.build"] = describe_parameters(import_module("cosyexport.serving.ray_app").build)
-    routes = [route for router in (api, probes) for route in router.routes]
+    routers = make_app(State(Settings())), api, probes
+    routes = [route for router in routers for route in router.routes if hasattr(route, "path")]
     return {
         "names": sorted(exported),
         "bases": {
@@ -77,7 +80,7 @@ def describe_interface():
         },
         "calls": calls,
         "commands": describe_commands(),
-        "routes": sorted(f"{method} {route.path}" for route in routes for method in getattr(route, "methods", ["WS"])),
+        "routes": sorted({f"{verb} {route.path}" for route in routes for verb in getattr(route, "methods", ["WS"])}),
         "request_fields": sorted(SpeechRequest.model_fields),
     }
 

@@ -173,7 +173,9 @@ def _main_file(folder: Path) -> Path:
     if any(folder.glob("model_world_size_*_rank_*.pt")):
         raise CosyExportError(f"{folder} holds FSDP shards. Join them with `python -m verl.model_merger merge`.")
     if inner := sorted(file.parent for name in (*ADAPTER_FILES, *MODEL_FILES) for file in folder.glob(f"*/{name}")):
-        raise CosyExportError(f"{folder} holds no weights itself. Give the folder that you mean, such as {inner[0]}.")
+        raise CosyExportError(
+            f"{folder} is not a file of weights, and holds none itself. Give the folder that does, such as {inner[0]}."
+        )
     raise CosyExportError(
         f"{folder} is not a file of weights, and holds no {ADAPTER_FILES[0]}, model.safetensors or {MODEL_FILES[0]}. "
         "Give a file, or the folder of a PEFT adapter, a Hugging Face model or a DeepSpeed checkpoint."
