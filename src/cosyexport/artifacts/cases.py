@@ -62,7 +62,7 @@ def make_cases(
         frontend = Frontend(contents.bundle.path("frontend"), contents.dims)
         utterances = make_utterances(rows, reference, contents.declared, frontend)
         talker = contents.declared["talker"]
-        whole, peaks = run_utterances(reference, utterances, talker.longest("context"), networks)
+        whole, peaks = run_utterances(reference, utterances, talker.longest("context"), networks, measured=kept)
         needed = [name for name, network in wanted.items() if network not in kept]
         made = {PIPELINE: whole}
         if "runtime" in contents.options.parts:

@@ -37,12 +37,16 @@ class Utterance:
 
 
 def run_utterances(
-    reference: Reference, utterances: Sequence[Utterance], context: int, networks: Collection[str] = tuple(MODULES)
+    reference: Reference,
+    utterances: Sequence[Utterance],
+    context: int,
+    networks: Collection[str] = tuple(MODULES),
+    measured: Collection[str] = (),
 ) -> tuple[list[Sample], Peaks]:
-    """What `networks` make of each, within the talker's `context`, and the peaks of their activations."""
+    """What `networks` make of each, within the talker's `context`, and the peaks of those not yet `measured`."""
     peaks = Peaks()
     with true_float32(), ExitStack() as hooks:
-        for network in networks:
+        for network in (network for network in networks if network not in measured):
             hooks.enter_context(peaks.measuring(getattr(reference, MODULES[network]), MODULES[network]))
         samples = [
             _run(reference, utterance, context, networks)
