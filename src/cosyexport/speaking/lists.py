@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -17,8 +16,6 @@ from typing import Any
 from cosyexport.errors import CosyExportError, CutOffWarning
 from cosyexport.files import disk_errors
 from cosyexport.progress import bar, log
-from cosyexport.runtime.request import CancelledError
-from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.text.lists.rows import BadRow, Row, read_list
 from cosyexport.runtime.voices.audio import FORMATS, audio_writer
 from cosyexport.runtime.voices.decoding import RECORDING_SUFFIXES
@@ -70,9 +67,7 @@ def speak_rows(setup: Setup, rows: Sequence[Row | BadRow], folder: Path, deliver
     outcome = ListOutcome()
     with writing_into(folder):
         if pending := _pending(_requests(setup, rows, folder, delivery, outcome), folder, outcome):
-            workers = min(ROWS_PER_SEQUENCE * setup.contents.options.limits.max_batch, MAX_QUEUE)
-            with setup.load() as tts, warnings.catch_warnings(action="ignore", category=CutOffWarning):
-                _run(_RowSpeaker(tts, folder, delivery), pending, workers, outcome)
+            _speak_all(setup, pending, folder, delivery, outcome)
     return outcome
 
 
@@ -124,60 +119,43 @@ def _pending(requests: dict[Row, str], folder: Path, outcome: ListOutcome) -> di
     return {row: request for row, request in requests.items() if stored[row] not in (request, "")}
 
 
-class _RowSpeaker:
-    def __init__(self, tts: Synthesizer, folder: Path, delivery: Delivery) -> None:
-        self._tts = tts
-        self._folder = folder
-        self._delivery = delivery
-        self._rate = delivery.sample_rate or tts.sample_rate
-        self._streams: dict[int, AudioStream] = {}  # each thread's latest
-        self._stopped = threading.Event()
-
-    def __call__(self, row: Row, request: str) -> float:
-        """Write the row's file, and return its length in seconds."""
-        voice = self._tts.voice(row.voice, row.voice_text)
-        samples = 0
-        with (
-            replace(self._delivery, **_row_settings(row, self._delivery)).chunks(self._tts, row.text, voice) as chunks,
-            audio_writer(audio_file(self._folder, row), self._rate, COMMENT + request) as write,
-        ):
-            self._streams[threading.get_ident()] = chunks
-            self._check_running()
-            for chunk in chunks:
-                write(chunk)
-                samples += len(chunk)
-            self._check_running()  # a stream that was closed ends like one that has finished
-        if chunks.cut_off:
-            log.warning("Line %d: the talker was cut off at its limit, so the speech may end early.", row.line)
-        return samples / self._rate
-
-    def stop(self) -> None:
-        self._stopped.set()
-        for stream in self._streams.copy().values():
-            stream.close()
-
-    def _check_running(self) -> None:
-        if self._stopped.is_set():
-            raise CancelledError("The list was stopped.")
+def _speak_all(setup: Setup, requests: dict[Row, str], folder: Path, delivery: Delivery, outcome: ListOutcome) -> None:
+    workers = min(ROWS_PER_SEQUENCE * setup.contents.options.limits.max_batch, MAX_QUEUE)
+    with (
+        warnings.catch_warnings(action="ignore", category=CutOffWarning),
+        ThreadPoolExecutor(workers, "cosyexport-row") as pool,
+        setup.load() as tts,  # closed before the pool: that fails the rows in flight, which remove their files
+    ):
+        start = time.perf_counter()
+        seconds = 0.0
+        try:
+            futures = {pool.submit(_speak_row, tts, row, requests[row], folder, delivery): row for row in requests}
+            for future in bar(as_completed(futures), "Speaking", total=len(futures), unit="row"):
+                try:
+                    seconds += future.result()
+                    outcome.made.append(futures[future])
+                except CosyExportError as error:
+                    outcome.fail(futures[future].line, str(error))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        outcome.spoken = Spoken(seconds, time.perf_counter() - start)
 
 
-def _run(speaker: _RowSpeaker, rows: dict[Row, str], workers: int, outcome: ListOutcome) -> None:
-    pool = ThreadPoolExecutor(workers, "cosyexport-row")
-    start = time.perf_counter()
-    seconds = 0.0
-    try:
-        futures = {pool.submit(speaker, row, request): row for row, request in rows.items()}
-        for future in bar(as_completed(futures), "Speaking", total=len(rows), unit="row"):
-            try:
-                seconds += future.result()
-                outcome.made.append(futures[future])
-            except CosyExportError as error:
-                outcome.fail(futures[future].line, str(error))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        speaker.stop()
-        pool.shutdown()  # the rows in flight remove their unfinished files
-    outcome.spoken = Spoken(seconds, time.perf_counter() - start)
+def _speak_row(tts: Synthesizer, row: Row, request: str, folder: Path, delivery: Delivery) -> float:
+    """Write the row's file, and return its length in seconds."""
+    voice = tts.voice(row.voice, row.voice_text)
+    rate = delivery.sample_rate or tts.sample_rate
+    samples = 0
+    with (
+        replace(delivery, **_row_settings(row, delivery)).chunks(tts, row.text, voice) as chunks,
+        audio_writer(audio_file(folder, row), rate, COMMENT + request) as write,
+    ):
+        for chunk in chunks:
+            write(chunk)
+            samples += len(chunk)
+    if chunks.cut_off:
+        log.warning("Line %d: the talker was cut off at its limit, so the speech may end early.", row.line)
+    return samples / rate
 
 
 def require_no_failures(path: Path, failed: Sequence[BadRow], shown: int = 10) -> None:
