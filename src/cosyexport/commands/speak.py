@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -17,8 +17,9 @@ from cosyexport.files import disk_errors
 from cosyexport.models.tokenizer import TextTokenizer
 from cosyexport.progress import bar, log
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.runtime.text.lists.rows import BadRow, read_list
+from cosyexport.runtime.text.lists.rows import read_list
 from cosyexport.runtime.text.pieces import checked_pieces, written_pieces
+from cosyexport.runtime.text.prompts import Prompter
 from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio
 from cosyexport.runtime.voices.frontend import TOKENIZER
 from cosyexport.runtime.voices.voice import Voice
@@ -57,13 +58,8 @@ def speak_one(setup: Setup, job: Utterance, delivery: Delivery) -> None:
     if job.save_voice:
         voice.save(job.save_voice)
         log.info("The voice is in %s.", job.save_voice)
-    if job.output is None:
-        return
-    if job.source is not None:
-        spoken = _convert(setup, job.source, voice, delivery, job.output)
-    else:
-        spoken = _speak(setup, job.text or "", voice, delivery, job.output, job.subtitles)
-    log.info("%s: %s.", file or "Standard output", spoken)
+    if job.output is not None:
+        log.info("%s: %s.", file or "Standard output", _speak(setup, job, voice, delivery, job.output))
 
 
 def speak_list(
@@ -88,46 +84,39 @@ def dry_run(setup: Setup, source: str | Path, normalize: bool) -> Iterator[str]:
         yield from lines(source)
         return
     outcome = ListOutcome()
-    for row in read_list(source, default_voice="any"):
+    for row in outcome.usable(read_list(source, default_voice="any")):
         try:
-            if isinstance(row, BadRow):
-                outcome.fail(row.line, row.message)
-            else:
-                yield from lines(row.text)
+            yield from lines(row.text)
         except CosyExportError as error:
             outcome.fail(row.line, str(error))
     require_no_failures(source, outcome.failed)
 
 
-def _speak(
-    setup: Setup, text: str | Iterable[str], voice: Voice, delivery: Delivery, output: Output, subtitles: Path | None
-) -> Spoken:
+def _speak(setup: Setup, job: Utterance, voice: Voice, delivery: Delivery, output: Output) -> Spoken:
+    text = job.text or ""
+    recording = None
     written: list[str] = []
-    if isinstance(text, str):
-        setup.check_text(text, voice, delivery.instruct)
+    if job.source is not None:
+        recording = read_audio(job.source, max_seconds=None)
+    elif isinstance(text, str):
+        Prompter(setup.frontend, setup.contents.dims.talker.text_vocab).check(text, voice, delivery.instruct)
         written = written_pieces(text, setup.frontend.tokenizer, normalize=delivery.normalize)
-    elif subtitles:
+    elif job.subtitles:
         raise CosyExportError("--subtitles needs the whole text. Leave out --stream, or use --text-file.")
-    rate = _sample_rate(setup, delivery)
-    with subtitle_writer(subtitles) as write_subtitles, _audio_writer(output, rate) as write, setup.load() as tts:
+    rate = delivery.sample_rate or setup.contents.dims.mel.sample_rate
+    with subtitle_writer(job.subtitles) as write_subtitles, _audio_writer(output, rate) as write, setup.load() as tts:
         start = time.perf_counter()
-        with closing(delivery.chunks(tts, text, voice)) as chunks:
-            seconds = _drain(chunks, write, rate, written)
-        write_subtitles(written, chunks.piece_seconds)
-        return _timed(seconds, start, tts.backend)
-
-
-def _convert(setup: Setup, source: Path, voice: Voice, delivery: Delivery, output: Output) -> Spoken:
-    recording = read_audio(source, max_seconds=None)
-    rate = _sample_rate(setup, delivery)
-    with _audio_writer(output, rate) as write, setup.load() as tts:
-        start = time.perf_counter()
-        write(audio := tts.convert(recording, voice, speed=delivery.speed, sample_rate=rate))
-        return _timed(len(audio) / rate, start, tts.backend)
-
-
-def _sample_rate(setup: Setup, delivery: Delivery) -> int:
-    return delivery.sample_rate or setup.contents.dims.mel.sample_rate
+        if recording is not None:
+            write(audio := tts.convert(recording, voice, speed=delivery.speed, sample_rate=rate))
+            seconds = len(audio) / rate
+        else:
+            with delivery.chunks(tts, text, voice) as chunks:
+                seconds = _drain(chunks, write, rate, written)
+            write_subtitles(written, chunks.piece_seconds)
+        spoken = Spoken(seconds, time.perf_counter() - start)
+    if tts.backend == "tensorrt":
+        log.info("A first request also starts the engines and records CUDA graphs. `cosyexport bench` times warm ones.")
+    return spoken
 
 
 def _audio_writer(output: Output, rate: int) -> AbstractContextManager[Write]:
@@ -157,9 +146,3 @@ def _drain(chunks: AudioStream, write: Write, rate: int, pieces: Sequence[str]) 
             if progress.disable and len(pieces) > 1 and 10 * done // len(pieces) > 10 * before // len(pieces):
                 log.info("Speaking: %d/%d pieces, %s.", done, len(pieces), audio)  # a log file gets ten lines
     return samples / rate
-
-
-def _timed(seconds: float, start: float, backend: str) -> Spoken:
-    if backend == "tensorrt":
-        log.info("A first request also starts the engines and records CUDA graphs. `cosyexport bench` times warm ones.")
-    return Spoken(seconds, time.perf_counter() - start)

@@ -80,10 +80,8 @@ def _run_of(setup: Setup, job: Evaluation) -> dict[str, Any]:
 
 
 def _as_they_are(rows: Sequence[Row | BadRow]) -> ListOutcome:
-    outcome = ListOutcome(skipped=[row for row in rows if isinstance(row, Row)])
-    for row in rows:
-        if isinstance(row, BadRow):
-            outcome.fail(row.line, row.message)
+    outcome = ListOutcome()
+    outcome.skipped += outcome.usable(rows)
     return outcome
 
 

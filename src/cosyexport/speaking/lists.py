@@ -6,7 +6,7 @@ import hashlib
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -36,6 +36,14 @@ class ListOutcome:
     def fail(self, line: int, message: str) -> None:
         log.warning("Line %d: %s", line, message)
         self.failed.append(BadRow(line, message))
+
+    def usable(self, rows: Sequence[Row | BadRow]) -> Iterator[Row]:
+        """The rows that could be read. The others become failures as they are passed."""
+        for row in rows:
+            if isinstance(row, BadRow):
+                self.fail(row.line, row.message)
+            else:
+                yield row
 
 
 def read_rows(setup: Setup, path: Path, voice: str | None = None, transcript: str | None = None) -> list[Row | BadRow]:
@@ -95,10 +103,8 @@ def _requests(
     bundle = setup.contents.bundle.content_digest()
     identity = cache(voice_identity)
     requests = {}
-    for row in rows:
-        if isinstance(row, BadRow):
-            outcome.fail(row.line, row.message)
-        elif os.path.realpath(file := audio_file(folder, row)) in recordings:
+    for row in outcome.usable(rows):
+        if os.path.realpath(file := audio_file(folder, row)) in recordings:
             outcome.fail(row.line, f"{file} is one of the list's own recordings. Give another folder to -o.")
         else:
             settings = _row_settings(row, delivery)

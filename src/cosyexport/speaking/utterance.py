@@ -17,7 +17,6 @@ from cosyexport.runtime.acoustic.sample_rate import checked_rate
 from cosyexport.runtime.acoustic.windows import Chunking, Planner
 from cosyexport.runtime.request import SPEEDS, Sampling, number_within
 from cosyexport.runtime.stream import AudioStream
-from cosyexport.runtime.text.prompts import Prompter
 from cosyexport.runtime.voices.frontend import Frontend
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.synthesizer import Synthesizer, Text
@@ -38,7 +37,7 @@ class Delivery:
     sample_rate: int | None = None  # the model's own by default
 
     def __post_init__(self) -> None:
-        self._sampling()
+        Sampling.checked(self.seed, self.temperature, self.min_tokens, self.max_tokens)
         number_within("speed", self.speed, *SPEEDS)
         checked_rate(self.sample_rate)
 
@@ -46,9 +45,6 @@ class Delivery:
         options = asdict(self)
         chunking = options.pop("chunking") or {"offline": True}
         return tts.stream(text, voice, **options, **chunking)
-
-    def _sampling(self) -> Sampling:
-        return Sampling.checked(self.seed, self.temperature, self.min_tokens, self.max_tokens)
 
 
 @dataclass
@@ -94,9 +90,6 @@ class Setup:
         """Refuse a voice that is too long for the bundle's flow."""
         Planner(self.contents.dims.flow, self.contents.options.limits.max_frames, len(voice.tokens)).check_room()
         return voice
-
-    def check_text(self, text: str, voice: Voice, instruct: str | None) -> None:
-        Prompter(self.frontend, self.contents.dims.talker.text_vocab).check(text, voice, instruct)
 
     def load(self) -> Synthesizer:
         self.__dict__.pop("frontend", None)  # frees its encoders: the Synthesizer has its own
