@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cosyexport.cli import speaking
-from cosyexport.cli.group import PATH, main
+from cosyexport.cli.group import PATH, from_options, main
 from cosyexport.serving.settings import require_modules
 
 DEFAULT_ASR = "openai/whisper-large-v3"  # seed-tts-eval's own for English, and the best Whisper for Chinese
@@ -34,7 +33,7 @@ NEEDS = dict.fromkeys(("max_error_rise", "max_similarity_drop"), "baseline")
 @click.option("--seed", default=0, help="Each row's seed comes from this and its id.")
 @speaking.delivery_options
 @speaking.loading_options
-def eval_command(bundle: str, list_file: Path, output: Path, asr: str, **given: Any) -> None:
+def eval_command(bundle: str, output: Path, **given: Any) -> None:
     """Speak a seed-tts-eval LIST, and score the error rate and the speaker similarity. It resumes where it stopped.
 
     Exits with 1 if a score is beyond a limit, and otherwise with 2 if a row could not be scored.
@@ -45,10 +44,9 @@ def eval_command(bundle: str, list_file: Path, output: Path, asr: str, **given: 
     from cosyexport.evaluation.quality import Thresholds, table
     from cosyexport.speaking.lists import require_no_failures
 
-    thresholds = Thresholds(**{field.name: given[field.name] for field in fields(Thresholds)})
-    same = {field.name: given[field.name] for field in fields(Evaluation) if field.name in given}
-    job = Evaluation(list_file, output, asr, speaking.delivery_from(given), **same, thresholds=thresholds)
+    thresholds = from_options(Thresholds, given)
+    job = from_options(Evaluation, given, folder=output, delivery=speaking.delivery_from(given), thresholds=thresholds)
     result = evaluate(speaking.setup_from(bundle, given), job)
     click.echo(f"{table(result)}\nEach row is in {output / RESULT}.")
     result.require_within_limits()
-    require_no_failures(list_file, result.failed)
+    require_no_failures(job.list_file, result.failed)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from cosyexport.errors import CosyExportError, CutOffWarning
 from cosyexport.progress import log, show_progress
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Filled = TypeVar("Filled")
 PATH = click.Path(path_type=Path)
 
 
@@ -58,6 +60,12 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def from_options(cls: type[Filled], given: Mapping[str, Any], **others: Any) -> Filled:
+    """A dataclass, with each field from `others` or else from the option of its name."""
+    same = {field.name: given[field.name] for field in fields(cls) if field.name in given}  # type: ignore[arg-type]
+    return cls(**same | others)
 
 
 backend_options = options(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from cosyexport.cli.group import PATH, main, options
+from cosyexport.cli.group import PATH, from_options, main, options
 from cosyexport.cli.speaking import NEEDS, check_combination, loading_options, setup_from
 from cosyexport.errors import CosyExportError
 from cosyexport.progress import log
@@ -43,7 +42,7 @@ http_options = options(
 
 def _settings(given: dict[str, Any]) -> Settings:
     check_combination(NEEDS, {})
-    return Settings(**{field.name: given[field.name] for field in fields(Settings) if field.name in given})
+    return from_options(Settings, given)
 
 
 @main.command()

@@ -5,21 +5,20 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from cosyexport.cli.group import PATH, backend_options, main, options, revision_option
+from cosyexport.cli.group import PATH, backend_options, from_options, main, options, revision_option
 from cosyexport.errors import CosyExportError
+from cosyexport.serving.settings import TALKER_KEY_VARIABLE
 
 if TYPE_CHECKING:
     from cosyexport.commands.speak import Output
     from cosyexport.speaking.utterance import Delivery, Setup
 
-API_KEY_VARIABLE = "COSYEXPORT_TALKER_API_KEY"
 SOURCES = "text", "text_file", "source", "list_file"
 CHUNKING = "left_context", "first_chunk", "max_chunk", "early_first_chunk"
 TALKING = (
@@ -76,7 +75,7 @@ loading_options = options(
         default="auto",
         help="With trtllm, start the trtllm-serve on the path and take the speech tokens from it.",
     ),
-    click.option("--talker-url", help=f"Take tokens from this OpenAI-compatible server. Key: ${API_KEY_VARIABLE}."),
+    click.option("--talker-url", help=f"Take tokens from this OpenAI-compatible server. Key: ${TALKER_KEY_VARIABLE}."),
     click.option("--talker-model", help="The server's name for talker-hf, if it has several models."),
 )
 
@@ -85,7 +84,7 @@ def setup_from(bundle: str, given: dict[str, Any]) -> Setup:
     from cosyexport.speaking.utterance import Setup
 
     others = {name: given[name] for name in ("batch_invariant", "cache_gb", "talker", "talker_url", "talker_model")}
-    others["talker_api_key"] = os.environ.get(API_KEY_VARIABLE) or None
+    others["talker_api_key"] = os.environ.get(TALKER_KEY_VARIABLE) or None
     return Setup(bundle, given["backend"], given["device"], given["revision"], others)
 
 
@@ -93,9 +92,8 @@ def delivery_from(given: dict[str, Any]) -> Delivery:
     from cosyexport.runtime.acoustic.windows import Chunking
     from cosyexport.speaking.utterance import Delivery
 
-    chunking = Chunking(**{name: given[name] for name in CHUNKING}) if given["stream"] else None
-    same = {field.name: given[field.name] for field in fields(Delivery) if field.name in given}
-    return Delivery(**same, normalize=not given["no_normalize"], chunking=chunking)
+    chunking = from_options(Chunking, given) if given["stream"] else None
+    return from_options(Delivery, given, normalize=not given["no_normalize"], chunking=chunking)
 
 
 def check_combination(needs: Mapping[str, str], excludes: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -137,13 +135,21 @@ def speak(bundle: str, output: str | None, **given: Any) -> None:
         raise CosyExportError(f"{' and '.join(sources)} each say what to speak. Give only one.")
     if not sources and (output is not None or given["subtitles"] or given["dry_run"] or not given["save_voice"]):
         raise CosyExportError("There is nothing to speak. Give TEXT, --text-file, --convert or --list.")
+    from cosyexport.commands.speak import Utterance, dry_run, speak_list, speak_one
+
+    setup = setup_from(bundle, given)
     try:
         if given["dry_run"]:
-            _dry_run(bundle, given)
-        elif given["list_file"]:
-            _speak_list(bundle, output, given)
+            source = given["list_file"] or "".join(_text(given) or "")
+            for line in dry_run(setup, source, normalize=not given["no_normalize"]):
+                click.echo(line)
+        elif list_file := given["list_file"]:
+            if not output or output == "-":
+                raise CosyExportError("--list writes a file for each row. Give their folder with -o.")
+            speak_list(setup, list_file, Path(output), delivery_from(given), given["voice"], given["voice_text"])
         else:
-            _speak_one(bundle, _output(output) if sources else None, given)
+            job = from_options(Utterance, given, output=_output(output) if sources else None, text=_text(given))
+            speak_one(setup, job, delivery_from(given))
     except BrokenPipeError:  # the listener has heard enough; Python must not try to flush the rest at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -167,28 +173,3 @@ def _text(given: dict[str, Any]) -> str | Iterable[str] | None:
     if sys.stdin is None:
         raise CosyExportError("The TEXT - is standard input, which is closed. Pipe the text in.")
     return (arriving_text if given["stream"] else whole_text)(sys.stdin.buffer, "Standard input")
-
-
-def _speak_one(bundle: str, output: Output | None, given: dict[str, Any]) -> None:
-    from cosyexport.commands.speak import Utterance, speak_one
-
-    same = {field.name: given[field.name] for field in fields(Utterance) if field.name in given}
-    same["text"] = _text(given)
-    speak_one(setup_from(bundle, given), Utterance(output, **same), delivery_from(given))
-
-
-def _speak_list(bundle: str, folder: str | None, given: dict[str, Any]) -> None:
-    if not folder or folder == "-":
-        raise CosyExportError("--list writes a file for each row. Give their folder with -o.")
-    from cosyexport.commands.speak import speak_list
-
-    setup = setup_from(bundle, given)
-    speak_list(setup, given["list_file"], Path(folder), delivery_from(given), given["voice"], given["voice_text"])
-
-
-def _dry_run(bundle: str, given: dict[str, Any]) -> None:
-    from cosyexport.commands.speak import dry_run
-
-    source = given["list_file"] or "".join(_text(given) or "")
-    for line in dry_run(setup_from(bundle, given), source, normalize=not given["no_normalize"]):
-        click.echo(line)
