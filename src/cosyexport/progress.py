@@ -10,7 +10,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 from tqdm import tqdm
@@ -52,6 +52,20 @@ def bar(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm[Any]:
 def quiet_libraries() -> AbstractContextManager[Any]:
     """For a library that draws its bars even into a log file: they are shown where ours are."""
     return nullcontext() if _shows_bars() else redirect_stderr(io.StringIO())
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """It draws a bar for every model that it loads, and warns of its own defaults for every recording."""
+    from transformers.utils import logging as theirs
+
+    with ExitStack() as restore:
+        restore.callback(theirs.set_verbosity, theirs.get_verbosity())
+        theirs.set_verbosity_error()
+        if theirs.is_progress_bar_enabled():
+            restore.callback(theirs.enable_progress_bar)
+            theirs.disable_progress_bar()
+        yield
 
 
 def _shows_bars() -> bool:

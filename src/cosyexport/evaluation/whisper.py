@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +18,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.evaluation.folder import read_object
 from cosyexport.files import sha256_of
 from cosyexport.models.features import ENCODER_RATE
-from cosyexport.progress import step
+from cosyexport.progress import quiet_transformers, step
 
 WEIGHTS = "model.safetensors", "model-*.safetensors"  # the repositories also hold copies for other frameworks
 WINDOW_SAMPLES = 30 * ENCODER_RATE
@@ -48,7 +47,7 @@ class Whisper:
         is_long = len(wave) > WINDOW_SAMPLES  # it then moves on from timestamp to timestamp
         length = {"truncation": False, "padding": "longest"} if is_long else {}
         task = {"language": language, "task": "transcribe"} if self._multilingual else {}
-        with _quiet_transformers(), torch.inference_mode():
+        with quiet_transformers(), torch.inference_mode():
             inputs = processor(
                 wave.numpy(), sampling_rate=ENCODER_RATE, return_tensors="pt", return_attention_mask=True, **length
             )
@@ -57,7 +56,7 @@ class Whisper:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        with step(f"Loading {self.name}"), _quiet_transformers():
+        with step(f"Loading {self.name}"), quiet_transformers():
             from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
             try:
@@ -78,20 +77,3 @@ def _fetch(name: str) -> Path:
     )
     snapshot.remember()
     return folder
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """It warns of its own defaults for every recording."""
-    from transformers.utils import logging
-
-    before = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(before)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from cosyexport.checkpoint.config.dims import ModelDims, TalkerDims
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import MachineError, install_advice
 from cosyexport.models.joint_vocab import JointVocab
+from cosyexport.progress import quiet_transformers
 from cosyexport.validators.cases.store import TalkerCase
 from cosyexport.validators.checks import Check, Subject, Tolerance
 from cosyexport.validators.compare.joint_logits import PRECISIONS, check_joint, judge_logits, read_vocab
@@ -132,7 +132,6 @@ def _embed(ids: Tensor, talker: TalkerDims, text: Tensor, speech: Tensor) -> Ten
 
 def _load(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM, Qwen2ForCausalLM
-    from transformers.utils import logging
 
     class WithHeadBias(Qwen2ForCausalLM):
         """Stands for the class that the original registers with vLLM."""
@@ -142,10 +141,7 @@ def _load(folder: Path) -> Any:
             self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size)
 
     has_bias = read_json(folder / "config.json").get("architectures") == [WITH_HEAD_BIAS]
-    with ExitStack() as stack:
-        if logging.is_progress_bar_enabled():
-            logging.disable_progress_bar()
-            stack.callback(logging.enable_progress_bar)
+    with quiet_transformers():
         model, found = (WithHeadBias if has_bias else AutoModelForCausalLM).from_pretrained(
             folder, dtype="auto", output_loading_info=True, local_files_only=True, trust_remote_code=False
         )
