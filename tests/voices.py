@@ -4,6 +4,7 @@ import torch
 
 from cosyexport import Voice
 from cosyexport.runtime.talker.speech_tokens import reader_of
+from cosyexport.runtime.voices.audio import audio_writer
 from cosyexport.validators.checks import relative_error
 
 TEXT = "Hello there, all is well today."
@@ -16,6 +17,11 @@ def error(actual, expected):
 
 def exactly(count):
     return {"min_tokens": count, "max_tokens": count}
+
+
+def write_audio(path, audio, rate):
+    with audio_writer(path, rate) as write:
+        write(audio)
 
 
 def recorded_voice(tts, golden, transcribed=True):

@@ -10,13 +10,14 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from user_commands import refused, run
+from voices import write_audio
 
 from cosyexport import Synthesizer
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.evaluation.error_rate import count_errors
 from cosyexport.evaluation.whisper import Whisper
 from cosyexport.models.features import ENCODER_RATE, resample
-from cosyexport.runtime.voices.audio import read_audio, write_audio
+from cosyexport.runtime.voices.audio import read_audio
 
 pytestmark = pytest.mark.slow
 

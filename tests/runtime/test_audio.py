@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from voices import write_audio
 
 from cosyexport.errors import CosyExportError
-from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio, write_audio
+from cosyexport.runtime.voices.audio import audio_writer, pcm16, read_audio
 
 RATE = 24000
 

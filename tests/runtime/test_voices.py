@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from voices import write_audio
 
 from cosyexport.checkpoint.source import open_checkpoint
 from cosyexport.errors import CosyExportError
 from cosyexport.runtime.voices import frontend as frontend_module
-from cosyexport.runtime.voices.audio import read_audio, write_audio
+from cosyexport.runtime.voices.audio import read_audio
 from cosyexport.runtime.voices.encoders import PromptEncoders
 from cosyexport.runtime.voices.frontend import Frontend, write_frontend
 from cosyexport.runtime.voices.voice import Voice, check_voice

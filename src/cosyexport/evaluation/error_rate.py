@@ -6,8 +6,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+
+import jiwer
+import opencc
 
 from cosyexport.models.vocabulary import END_OF_PROMPT
 from cosyexport.runtime.text.language import likeliest_language, script_of
@@ -21,6 +22,7 @@ SURE_OF_A_ROW = 0.999  # one short sentence misleads easily; below this, the who
 _TAG = re.compile(TAG)
 _INNER_APOSTROPHE = re.compile(r"(?<=\w)['’](?=\w)")
 _HANGUL = re.compile("[가-힣]")
+_simplified = opencc.OpenCC("t2s").convert
 
 
 @dataclass(frozen=True)
@@ -88,20 +90,7 @@ def _is_mark(char: str) -> bool:
     return unicodedata.category(char)[0] in "PS"
 
 
-def _simplified(text: str) -> str:
-    return str(_converter().convert(text))
-
-
-@cache
-def _converter() -> Any:
-    import opencc
-
-    return opencc.OpenCC("t2s")
-
-
 def _align(text: str, heard: str, language: str) -> Errors:
-    import jiwer
-
     wanted, got = (list("".join(side.split())) if language in BY_CHARACTER else side.split() for side in (text, heard))
     counts = jiwer.process_words(" ".join(wanted), " ".join(got))
     return Errors(counts.substitutions, counts.deletions, counts.insertions, len(wanted))

@@ -17,16 +17,11 @@ _ARPABET_CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
 _PINYIN_INITIALS = "b p m f d t n l g k h j q x zh ch sh r z c s y w"
 _PINYIN_NEUTRAL_FINALS = "a ai an ang ao e ei en eng i ian in ing iu o ong ou u uang ue un uo"
 _PINYIN_FINALS_BY_TONES = {
-    (
-        1,
-        2,
-        3,
-        4,
-    ): "a ai an ang ao e ei en eng i in ing o ong ou u un ia ian iang iao ie iong iu ua uai uan uang ue ui uo",
-    (2, 3, 4): "er ü",
-    (4,): "ve",
+    "1234": "a ai an ang ao e ei en eng i in ing o ong ou u un ia ian iang iao ie iong iu ua uai uan uang ue ui uo",
+    "234": "er ü",
+    "4": "ve",
 }
-_TONE_MARKS = {1: "\u0304", 2: "\u0301", 3: "\u030c", 4: "\u0300"}
+_TONE_MARKS = {"1": "\u0304", "2": "\u0301", "3": "\u030c", "4": "\u0300"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Vocabulary:
         return f"{self.system_prompt} {instruction.removeprefix(self.system_prompt).lstrip()}".strip() + END_OF_PROMPT
 
 
-def _with_tone(final: str, tone: int) -> str:
+def _with_tone(final: str, tone: str) -> str:
     """Pinyin marks a, e or o where there is one, and otherwise the last vowel."""
     vowel = next(letter for letter in "aeo" + final[::-1] if letter in final and letter in "aeoiuü")
     return unicodedata.normalize("NFC", final.replace(vowel, vowel + _TONE_MARKS[tone]))

@@ -13,7 +13,7 @@ from cosyexport.models.tokenizer import TextTokenizer, build_tokenizer
 from cosyexport.models.vocabulary import VOCABULARIES
 from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.normalize import normalize_sentences
-from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, prepare_text, written_pieces
+from cosyexport.runtime.text.pieces import MAX_PIECE_TOKENS, text_pieces, written_pieces
 from cosyexport.runtime.text.rewriting import spelling
 from cosyexport.runtime.text.sentences import split_sentences
 
@@ -46,6 +46,10 @@ def merging_tokenizer(built):
     trained.train_from_iterator([a + b for a in FRAGMENTS for b in FRAGMENTS], trainer)
     trained.add_special_tokens(list(VOCABULARIES[3].special_tokens))
     return TextTokenizer(trained)
+
+
+def prepare_text(text, tokenizer, normalize):
+    return map(tokenizer.encode, text_pieces(text, tokenizer, normalize=normalize))
 
 
 def pieces_of(text, tokenizer, normalize=False):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import secrets
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -81,7 +80,7 @@ class RemoteTalker:
         text_ids: Sequence[int],
         prompt_tokens: Sequence[int],
         *,
-        seed: int | None,
+        seed: int,
         temperature: float,
         min_tokens: int,
         max_tokens: int,
@@ -97,7 +96,6 @@ class RemoteTalker:
         room = self.context - len(self._vocab.prompt(text, speech))
         check_room(room, min_tokens, LONGER_CONTEXT)
         max_tokens = min(max_tokens, room)
-        seed = secrets.randbelow(SEEDS) if seed is None else int(seed)
         count = 0
         redraws = 0
         may_stop = True

@@ -35,11 +35,6 @@ SHORT_LENGTH = 20  # a shorter tail joins the piece before it
 _LESSER_BREAKS = [re.compile(pattern) for pattern in (r"\n", rf"(?:,(?!\d)|[，、]|[—–]+)[{CLOSERS}]*", r"\S(?=\s)")]
 
 
-def prepare_text(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> Iterator[list[int]]:
-    """The ids of each of `text_pieces`."""
-    return map(tokenizer.encode, text_pieces(text, tokenizer, normalize=normalize))
-
-
 def text_pieces(text: str, tokenizer: TextTokenizer, *, normalize: bool) -> Iterator[str]:
     """If the text has its own prefix, up to `<|endofprompt|>`, every piece starts with it.
 

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from cosyexport.errors import CosyExportError
 from cosyexport.models.tokenizer import check_unicode
 from cosyexport.runtime.text.arriving import ends_sentence, stream_text_ids
 from cosyexport.runtime.text.flush import FLUSH, Flush
-from cosyexport.runtime.text.pieces import FULL_LENGTH, MAX_PIECE_TOKENS, prepare_text
+from cosyexport.runtime.text.pieces import FULL_LENGTH, MAX_PIECE_TOKENS, text_pieces
 from cosyexport.runtime.text.sentences import has_speech
 from cosyexport.runtime.text.tags import TagChecker
 from cosyexport.runtime.voices.audio import as_array
@@ -79,8 +77,9 @@ class Prompter:
 
     def _prompts(self, text: Any, voice: Voice, instruct: str | None, normalize: bool) -> Prompts:
         instruction = self._instruction(instruct)
+        pieces: Iterator[list[int]]
         if isinstance(text, str):
-            pieces = prepare_text(text, self._tokenizer, normalize=normalize)
+            pieces = map(self._tokenizer.encode, text_pieces(text, self._tokenizer, normalize=normalize))
         elif _is_text_pieces(text):
             prefix, transcript, speech = self._lead(voice, instruction)
             arriving = self._arriving(text, normalize)
@@ -168,4 +167,4 @@ def _is_text_pieces(text: Any) -> bool:
         raise CosyExportError(
             f"The text must be a string, text ids or an iterator of strings, not {type(text).__name__}."
         )
-    return not hasattr(text, "shape") and not isinstance(text, range | np.ndarray)
+    return not hasattr(text, "shape") and not isinstance(text, range)

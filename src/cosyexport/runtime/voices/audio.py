@@ -43,7 +43,10 @@ RATES = {  # the other formats take any
 def read_audio(source: AudioSource, max_seconds: float | None = MAX_PROMPT_SECONDS) -> tuple[torch.Tensor, int]:
     """A file, a file's bytes or (samples, rate) -> mono float32 (samples,) and its rate. None allows any length."""
     try:
-        wave, rate = _from_samples(*source) if _is_pair(source) else _decode(_open(source), max_seconds)  # type: ignore[misc]
+        if isinstance(source, tuple | list) and len(source) == 2:
+            wave, rate = _from_samples(*source)
+        else:
+            wave, rate = _decode(_open(source), max_seconds)
         _check_length(len(wave) / rate, max_seconds)
         _check_sound(wave, rate)
     except CosyExportError as error:
@@ -58,10 +61,6 @@ def as_array(values: Any) -> np.ndarray:
         values = values.detach().cpu()
         return (values.float() if values.is_floating_point() else values).numpy()
     return np.asarray(values)
-
-
-def _is_pair(source: object) -> bool:
-    return isinstance(source, tuple | list) and len(source) == 2
 
 
 def _from_samples(samples: Any, rate: Any) -> tuple[np.ndarray, int]:
@@ -141,11 +140,6 @@ def pcm16(audio: Any) -> bytes:
     """Float samples in [-1, 1] -> 16-bit little-endian PCM."""
     scaled = np.multiply(as_array(audio), 32768, dtype=np.float32)  # in place from here: servers do this for each chunk
     return np.rint(scaled, out=scaled).clip(-32768, 32767, out=scaled).astype("<i2").tobytes()
-
-
-def write_audio(path: str | os.PathLike[str], audio: Any, rate: int) -> None:
-    with audio_writer(path, rate) as write:
-        write(audio)
 
 
 @contextmanager
