@@ -14,6 +14,7 @@ import soundfile
 import torch
 from torch import Tensor
 
+from cosyexport.artifacts.verdict import digest
 from cosyexport.engines.backends import CPU, chosen_gpu
 from cosyexport.errors import CosyExportError
 from cosyexport.evaluation.error_rate import count_errors, count_plain_errors, languages_of
@@ -27,7 +28,7 @@ from cosyexport.runtime.text.lists.rows import BadRow, Row
 from cosyexport.runtime.voices.audio import MIN_SECONDS, read_audio
 from cosyexport.runtime.voices.encoders import SPEAKER_ENCODER, PromptEncoders
 from cosyexport.speaking.lists import ListOutcome, audio_file, read_rows, speak_rows
-from cosyexport.speaking.resuming import digest, voice_identity
+from cosyexport.speaking.resuming import voice_identity
 from cosyexport.speaking.utterance import Delivery, Setup, check_apart
 
 

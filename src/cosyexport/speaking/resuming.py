@@ -5,8 +5,6 @@ The hash of what made a row's audio is a comment inside its WAV file, so the two
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -19,10 +17,6 @@ from cosyexport.files import sha256_of
 
 COMMENT = "cosyexport request "
 UNFINISHED_FILES = f".{'[0-9a-f]' * 12}.part"  # as `files.replacing` names them
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def voice_identity(voice: str) -> str:
