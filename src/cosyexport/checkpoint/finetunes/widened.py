@@ -1,6 +1,6 @@
 """Undo what `talker-hf/` adds to the talker: spare channels, idle heads, and the layer that carries a head bias.
 
-`exporters/talker_folders/text_guard.py` and `head_bias.py` say what they are for.
+`exporters/talker_folders/text_guard.py` says what they are for.
 """
 
 from __future__ import annotations

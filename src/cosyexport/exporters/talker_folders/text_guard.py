@@ -6,6 +6,7 @@ positive after the final norm, and the head's text and padding rows weigh it by 
 
 vLLM and others take the head size to be width / heads, so the stream grows by whole heads: as a rule, an idle one
 for each key-value head. The norms are rescaled for the new width, which leaves the speech logits as they were.
+A talker's own head bias goes into a second channel, next to the guard.
 """
 
 from __future__ import annotations
@@ -21,13 +22,19 @@ from cosyexport.checkpoint.config.dims import TalkerDims
 from cosyexport.checkpoint.finetunes.hf_talker import EMBEDDING, HEAD
 from cosyexport.checkpoint.shapes import HEAD_BIAS
 from cosyexport.exporters.talker_folders import qwen
-from cosyexport.exporters.talker_folders.head_bias import UNITS, add_head_bias
 from cosyexport.models.joint_vocab import JointVocab
 
 SPARE_CHANNELS = 2  # the guard, and the one that carries a head bias
 GUARD_GAIN = 2.0**12  # the final norm's weight on the guard channel
 # A text logit lies this far below the mean speech logit, divided by the RMS of the last residual stream.
 DEPTH = {torch.float32: 2.0**30, torch.bfloat16: 2.0**30, torch.float16: 2.0**15}
+
+# Of the layer that carries a head bias.
+INTEGRAL = 1.5 * 1.2020569031595942  # of z^2 / (1 + e^z) from 0 up: 3/2 of Riemann's zeta at 3
+UNITS = 128  # of its MLP: the error grows fast with fewer
+SHARE_OF_RMS = 2.0**-7  # what the channel holds: too little to change the final norm
+# Powers of two. They span an RMS from 64 times the first gain to a sixteenth of the last.
+GAINS = {torch.float32: (-14, 26), torch.bfloat16: (-14, 26), torch.float16: (-8, 12)}
 
 
 def guard_value(talker: TalkerDims) -> float:
@@ -59,7 +66,7 @@ def guarded_tensors(weights: dict[str, Tensor], vocab: JointVocab, dtype: torch.
     tensors[HEAD][:, guard] = -DEPTH[dtype] / (GUARD_GAIN * value)
     tensors[HEAD][vocab.offset : vocab.end, guard] = 0
     if talker.head_bias:
-        add_head_bias(tensors, weights[HEAD_BIAS], vocab, value)
+        _add_head_bias(tensors, weights[HEAD_BIAS], vocab)
     return tensors
 
 
@@ -85,3 +92,32 @@ def _add_idle_heads(tensor: Tensor, axis: int, wide: TalkerDims) -> Tensor:
     groups = tensor.movedim(axis, -1).unflatten(-1, (wide.kv_heads, -1))
     groups = F.pad(groups, (0, wide.width // wide.kv_heads - groups.shape[-1]))
     return groups.flatten(-2).movedim(-1, axis)
+
+
+def _add_head_bias(tensors: dict[str, Tensor], bias: Tensor, vocab: JointVocab) -> None:
+    """Carry the head's bias in the weights of the widened model.
+
+    A channel that is constant after the final norm would do: the head's column for it is the bias. The guard channel is
+    not, for the norm divides it by the stream's RMS, r. So one more layer writes r itself into the next spare channel,
+    and nothing else. Its norm turns the guard channel into 1 / r, and with z = g / r its MLP sums g * z * silu(-z) over
+    gains g at even steps of log g. That is the trapezoid rule for -r times the integral of z^2 / (1 + e^z), and for so
+    smooth a function it is exact to float32 wherever the gains span r.
+    """
+    talker = vocab.talker
+    guard = talker.width
+    channel = guard + 1
+    first = "model.layers.0."
+    layer = {
+        name.removeprefix(first): torch.zeros_like(tensor) for name, tensor in tensors.items() if name.startswith(first)
+    }
+    low, high = GAINS[tensors[HEAD].dtype]
+    gains = torch.logspace(low, high, UNITS, base=2, dtype=torch.float64)
+    step = math.log(2) * (high - low) / (UNITS - 1)
+    layer["post_attention_layernorm.weight"][guard] = 1 / guard_value(talker)
+    layer["mlp.gate_proj.weight"][:UNITS, guard] = -gains
+    layer["mlp.up_proj.weight"][:UNITS, guard] = gains
+    layer["mlp.down_proj.weight"][channel, :UNITS] = -gains * step / INTEGRAL * SHARE_OF_RMS
+    tensors |= {f"model.layers.{talker.layers}.{name}": tensor for name, tensor in layer.items()}
+    tensors[qwen.FINAL_NORM][channel] = 1 / SHARE_OF_RMS
+    tensors[HEAD][:, channel] = bias[: talker.speech_tokens].float().mean()
+    tensors[HEAD][vocab.offset : vocab.end, channel] = bias
