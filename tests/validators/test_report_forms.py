@@ -22,8 +22,7 @@ from cosyexport.files import without_paths
 from cosyexport.models.peaks import Peaks
 from cosyexport.validators.cases.store import PIPELINE
 from cosyexport.validators.checks import Subject, Tolerance
-from cosyexport.validators.reports.charts import headrooms
-from cosyexport.validators.reports.html_report import render_html
+from cosyexport.validators.reports.html_report import headrooms, render_html
 from cosyexport.validators.reports.junit_report import render_junit
 from cosyexport.validators.reports.media import recording
 from cosyexport.validators.reports.report import Explanation, Report, render_markdown

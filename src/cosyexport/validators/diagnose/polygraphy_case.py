@@ -35,7 +35,7 @@ def write_case(root: Path, folder: str, runner: Runner, fault: Fault, limit: Tol
         tensor.name: fault.trial.inputs[tensor.name].to("cpu", tensor_dtype(tensor, runner.rung)).contiguous().numpy()
         for tensor in runner.spec.inputs
     }
-    expected, comparison = _by_l2(fault, limit) if _is_plain(fault) else _by_script(fault, limit)
+    expected, comparison = _comparison(fault, limit)
     results = RunResults()
     results.add([expected], runner_name="reference")
     (root / folder).mkdir(parents=True)
@@ -45,22 +45,15 @@ def write_case(root: Path, folder: str, runner: Runner, fault: Fault, limit: Tol
     return f"{shlex.join(files)} {comparison}"
 
 
-def _is_plain(fault: Fault) -> bool:
-    """Whether all rows are the same and have no padding: NaN equals nothing."""
-    expected = fault.trial.expected[fault.output.name]
-    return bool((expected == fault.row_of(expected).unsqueeze(fault.output.shape.index(ROWS))).all())
-
-
-def _by_l2(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], str]:
-    """Polygraphy's L2 distance is absolute, so the tolerance is scaled by the expected output's norm."""
+def _comparison(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], str]:
+    """The arrays to expect, and the arguments that compare with them."""
     expected = fault.trial.expected[fault.output.name].cpu()
-    threshold = limit.limit * float(expected.double().norm())
-    return {fault.output.name: expected.contiguous().numpy()}, f"--compare l2 --l2-threshold {threshold:.6g}"
-
-
-def _by_script(fault: Fault, limit: Tolerance) -> tuple[dict[str, np.ndarray], str]:
-    expected = fault.trial.expected[fault.output.name].cpu()
+    row = fault.row_of(expected)
+    # If all rows are the same and have no padding, which is NaN and equals nothing, Polygraphy's own function will do.
+    if (expected == row.unsqueeze(fault.output.shape.index(ROWS))).all():
+        threshold = limit.limit * float(expected.double().norm())  # its L2 distance is absolute
+        return {fault.output.name: expected.contiguous().numpy()}, f"--compare l2 --l2-threshold {threshold:.6g}"
     one_row = torch.full(expected.shape, math.nan)
-    fault.row_of(one_row).copy_(fault.row_of(expected))
+    fault.row_of(one_row).copy_(row)
     arrays = {fault.output.name: one_row.numpy(), padded_compare.TOLERANCE: np.array([limit.limit])}
     return arrays, f'--compare-func-script "$(python -m {padded_compare.__name__})"'
