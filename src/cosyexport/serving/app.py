@@ -28,29 +28,21 @@ STARTED = int(time.time())
 PAGE_HEADERS = {"Content-Security-Policy": "connect-src 'self'; frame-ancestors 'none'"}
 
 
-def _state(connection: HTTPConnection) -> State:
-    return connection.app.state.shared
-
-
-async def _check_key(connection: HTTPConnection) -> None:
-    check_key(connection, _state(connection).settings)
-
-
-api = APIRouter(prefix="/v1", dependencies=[Depends(_check_key)], responses=openapi.ERROR_ANSWERS)
+api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)], responses=openapi.ERROR_ANSWERS)
 probes = APIRouter()
 pages = APIRouter(include_in_schema=False)
 
 
 async def speech(request: Request) -> Response:
     """A plain Starlette route: FastAPI's routers and dependencies hold the GIL that the model's threads need."""
-    await _check_key(request)
-    return Exchange(_state(request), request)
+    await check_key(request)
+    return Exchange(State.of(request), request)
 
 
 @api.websocket("/audio/speech/stream")
 async def speech_socket(socket: WebSocket) -> None:
-    state = _state(socket)
-    check_origin(socket, state.settings)
+    state = State.of(socket)
+    check_origin(socket)
     await Session(socket, state, state.ready_service()).run()
 
 
@@ -63,7 +55,7 @@ async def speech_socket_without_upgrade() -> None:
 @api.get("/audio/voices")
 async def voices(request: Request) -> dict[str, Any]:
     """The names that `voice` may have."""
-    state = _state(request)
+    state = State.of(request)
     catalog = state.ready_service().voices
     listing = await asyncio.to_thread(
         lambda: {"voices": catalog.names(), "default": catalog.default(), "uploaded_voices": catalog.uploads()}
@@ -71,21 +63,13 @@ async def voices(request: Request) -> dict[str, Any]:
     return listing | {"accepts_uploads": state.settings.voice_uploads}
 
 
-@api.post("/audio/voices", openapi_extra=openapi.takes("multipart/form-data", VoiceUpload))
-async def upload_voice(request: Request) -> dict[str, Any]:
-    """Add a voice, or replace an uploaded one. The server needs `--voice-uploads`."""
-    return await uploads.upload_voice(request, _state(request))
-
-
-@api.delete("/audio/voices/{name:path}")
-async def delete_voice(request: Request, name: str) -> dict[str, Any]:
-    """Delete an uploaded voice. The server needs `--voice-uploads`."""
-    return await uploads.delete_voice(request, _state(request), name)
+api.post("/audio/voices", openapi_extra=openapi.takes("multipart/form-data", VoiceUpload))(uploads.upload_voice)
+api.delete("/audio/voices/{name:path}")(uploads.delete_voice)
 
 
 @api.get("/models")
 async def models(request: Request) -> dict[str, Any]:
-    name = _state(request).ready_service().model_name
+    name = State.of(request).ready_service().model_name
     return {"object": "list", "data": [{"id": name, "object": "model", "created": STARTED, "owned_by": "cosyexport"}]}
 
 
@@ -104,13 +88,13 @@ async def health() -> dict[str, str]:
 
 @probes.get("/ready")
 async def ready(request: Request) -> dict[str, str]:
-    tts = _state(request).ready_service().tts
+    tts = State.of(request).ready_service().tts
     return {"status": "ready", "backend": tts.backend, "device": tts.device}
 
 
 @probes.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(_state(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(State.of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @pages.get("/")
@@ -120,7 +104,7 @@ def page() -> Response:
 
 @pages.get("/openapi.json")
 def description(request: Request) -> dict[str, Any]:
-    return openapi.describe(request.app, needs_key=_state(request).settings.api_key is not None)
+    return openapi.describe(request.app, needs_key=State.of(request).settings.api_key is not None)
 
 
 async def _error_response(connection: HTTPConnection, error: Exception) -> Response:

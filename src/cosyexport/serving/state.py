@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.requests import HTTPConnection
 
 from cosyexport.serving.protocol import ApiError
 from cosyexport.serving.service import Service
@@ -36,6 +37,10 @@ class State:
         # A thread for each place, so that no request waits for another's.
         self.threads = ThreadPoolExecutor(settings.max_queue, "cosyexport-request")
         self.metrics = Metrics(self)
+
+    @staticmethod
+    def of(connection: HTTPConnection) -> State:
+        return connection.app.state.shared
 
     def ready_service(self) -> Service:
         if self.service is None or self.draining:
@@ -90,11 +95,12 @@ class State:
             await asyncio.sleep(DRAIN_POLL_S)
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, state: State) -> None:
+        self._state = state
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_CacheCollector(state))
+        registry.register(self)
         self.requests = Counter("cosyexport_requests", "Speech requests that ended.", ["status"], registry=registry)
         self.audio = Counter("cosyexport_audio_seconds", "Audio made.", registry=registry)
         self.cut_off = Counter("cosyexport_cut_off", "Requests whose talker reached its limit.", registry=registry)
@@ -110,12 +116,8 @@ class Metrics:
         ):
             Gauge(f"cosyexport_{name}", meaning, registry=registry).set_function(read)
 
-
-class _CacheCollector(Collector):
-    def __init__(self, state: State) -> None:
-        self._state = state
-
     def collect(self) -> Iterator[Metric]:
+        """The cache keeps its own counts."""
         if self._state.service is None:
             return
         stats = self._state.service.tts.cache_stats()

@@ -7,25 +7,25 @@ import secrets
 from starlette.requests import HTTPConnection
 
 from cosyexport.serving.protocol import ApiError
-from cosyexport.serving.settings import Settings
+from cosyexport.serving.state import State
 
 KEY_SUBPROTOCOL = "bearer"  # a browser cannot give a socket headers, so it offers the subprotocols ["bearer", KEY]
 
 
-def check_key(connection: HTTPConnection, settings: Settings) -> None:
-    if settings.api_key is None:
+async def check_key(connection: HTTPConnection) -> None:
+    if (key := State.of(connection).settings.api_key) is None:
         return
     scheme, _, given = connection.headers.get("authorization", "").partition(" ")
     if len(offered := connection.scope.get("subprotocols", ())) == 2 and offered[0] == KEY_SUBPROTOCOL:
         scheme, given = offered
-    if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), settings.api_key.encode()):
+    if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
         raise ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-def check_origin(connection: HTTPConnection, settings: Settings) -> None:
+def check_origin(connection: HTTPConnection) -> None:
     """Browsers let any page open a socket or post a form, and only say which site it came from."""
     headers = connection.headers
-    if (origin := headers.get("origin")) is None or {"*", origin} & set(settings.cors_origin):
+    if (origin := headers.get("origin")) is None or {"*", origin} & set(State.of(connection).settings.cors_origin):
         return
     # The second test is for a proxy that has replaced the Host header.
     if origin.partition("://")[2] != headers.get("host") and headers.get("sec-fetch-site") != "same-origin":

@@ -11,7 +11,6 @@ from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.voices.voice import Voice
 from cosyexport.serving.protocol import ApiError, SpeechOptions, blaming, inline_audio
 from cosyexport.serving.service import Service
-from cosyexport.serving.settings import require_modules
 from cosyexport.serving.state import State
 from cosyexport.serving.web.encoding import FORMATS, AudioFormat, Encoder
 from cosyexport.speaking.utterance import Delivery
@@ -37,9 +36,6 @@ class Speaker:
         if kind.rates and rate not in kind.rates:
             rates = ", ".join(map(str, kind.rates))
             raise ApiError(400, f"{kind.name} cannot hold {rate} Hz. Use pcm or wav, or one of {rates}.", "sample_rate")
-        if kind.name == "aac":
-            with blaming("response_format"):
-                require_modules("For aac, the server", "av")
         delivery = Delivery(
             seed=options.seed,
             instruct=options.instructions,

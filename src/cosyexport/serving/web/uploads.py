@@ -20,8 +20,10 @@ from cosyexport.serving.web.transfer import check_announced_size, read_body
 MAX_FORM_FIELDS = 16
 
 
-async def upload_voice(request: Request, state: State) -> dict[str, Any]:
-    service = _service_for_changes(request, state)
+async def upload_voice(request: Request) -> dict[str, Any]:
+    """Add a voice, or replace an uploaded one. The server needs `--voice-uploads`."""
+    state = State.of(request)
+    service = _service_for_changes(request)
     check_announced_size(request, state.settings)
     async with state.until_drained():
         with state.place():
@@ -29,16 +31,18 @@ async def upload_voice(request: Request, state: State) -> dict[str, Any]:
             return {"success": True, "voice": await state.in_thread(_keep, upload, service)}
 
 
-async def delete_voice(request: Request, state: State, name: str) -> dict[str, Any]:
-    if not await asyncio.to_thread(_service_for_changes(request, state).voices.remove, name):
+async def delete_voice(request: Request, name: str) -> dict[str, Any]:
+    """Delete an uploaded voice. The server needs `--voice-uploads`."""
+    if not await asyncio.to_thread(_service_for_changes(request).voices.remove, name):
         raise ApiError(404, f"There is no voice {name!r:.100}. GET /v1/audio/voices lists them.", "name")
     return {"success": True, "message": f"The voice {name!r} has been deleted."}
 
 
-def _service_for_changes(request: Request, state: State) -> Service:
+def _service_for_changes(request: Request) -> Service:
+    state = State.of(request)
     if not state.settings.voice_uploads:
         raise ApiError(403, "This server does not let clients change its voices. Start it with --voice-uploads.")
-    check_origin(request, state.settings)
+    check_origin(request)
     return state.ready_service()
 
 
