@@ -110,20 +110,17 @@ def _conformer(flow: Section, speech_tokens: int, chunk_frames: int) -> EncoderD
 
 
 def _check_plain_conformer(encoder: Section) -> None:
-    for key, supported, default in (
-        ("input_size", CONFORMER_WIDTH, None),
-        ("output_size", CONFORMER_WIDTH, 256),
-        ("input_layer", "linear", "conv2d"),
-        ("pos_enc_layer_type", "rel_pos_espnet", "rel_pos"),
-        ("selfattention_layer_type", "rel_selfattn", "rel_selfattn"),
-        ("activation_type", "swish", "swish"),
-        ("normalize_before", True, True),
-        ("key_bias", True, True),
-        ("macaron_style", False, True),
-        ("use_cnn_module", False, True),
-        ("global_cmvn", None, None),
-    ):
-        encoder.only(key, supported, default=default)
+    encoder.only("input_size", CONFORMER_WIDTH, default=None)
+    encoder.only("output_size", CONFORMER_WIDTH, default=256)
+    encoder.only("input_layer", "linear", default="conv2d")
+    encoder.only("pos_enc_layer_type", "rel_pos_espnet", default="rel_pos")
+    encoder.only("selfattention_layer_type", "rel_selfattn", default="rel_selfattn")
+    encoder.only("activation_type", "swish", default="swish")
+    encoder.only("normalize_before", True, default=True)
+    encoder.only("key_bias", True, default=True)
+    encoder.only("macaron_style", False, default=True)
+    encoder.only("use_cnn_module", False, default=True)
+    encoder.only("global_cmvn", None, default=None)
 
 
 def _unet(unet: Section, mel: MelDims) -> UNetDims:
