@@ -29,6 +29,7 @@ from cosyexport.validators.compare.estimator import INPUTS, reference_output
 FILES = estimator_files("fp16")
 PLAIN_FP16, PLAIN_FP32 = EstimatorFile("fp16"), EstimatorFile("fp32")
 every_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.label)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

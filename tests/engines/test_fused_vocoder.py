@@ -29,7 +29,7 @@ ODD = {
     "fft_hop": 3,
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding holds whatever was in memory
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # padding holds anything
 
 
 @pytest.fixture(params=["tiny_folder", "tiny2_folder"])

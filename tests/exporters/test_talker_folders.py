@@ -63,6 +63,7 @@ def results(request, families):
 
 
 @pytest.mark.parametrize("number", [3, 2])
+@pytest.mark.slow
 def test_transformers_gives_the_golden_logits_and_tokens(results, families, number):
     used, golden = results[number], families[number].golden
     bias = source(families[number].model)[1].get("llm_decoder.bias", 0)

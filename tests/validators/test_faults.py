@@ -195,6 +195,7 @@ def test_split_products_survive_tf32(plain, name):
     assert reports[1].passed and split < rounded / 2
 
 
+@pytest.mark.slow
 def test_every_graph_follows_a_checkpoint_of_odd_sizes(tmp_path, monkeypatch):
     odd = replace(standin_config.SIZES["tiny"], talker_width=144, talker_heads=6, talker_layers=3, talker_mlp_width=200)
     odd = replace(odd, lookahead_width=50, dit_width=96, dit_depth=3, dit_heads=1, vocoder_width=40)
