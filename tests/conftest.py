@@ -8,6 +8,8 @@ from hypothesis import settings
 from safetensors.torch import load_file
 
 GOLDEN = Path(__file__).parent / "golden"
+# Each begins with another export, so no worker waits for the other's. Quick files come last, so that both end together.
+FIRST_FILES = "test_cosyvoice2.py", "test_trained_talker.py", "test_estimator.py", "test_synthesizer.py"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
@@ -29,6 +31,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if exported.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    places = {name: place for place, name in enumerate(FIRST_FILES)}
+    items.sort(key=lambda item: (places.get(item.path.name, len(places)), item.path not in slow_files))
 
 
 @pytest.fixture(scope="session")
