@@ -114,7 +114,7 @@ def graph_trials(
     return REGISTRY[name].trials(TrialSource(runner, cases.samples(name), dims, embeddings, every_shape))
 
 
-def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], batch_invariant: bool = False) -> Pipeline:
+def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec]) -> Pipeline:
     """The runtime on plain PyTorch."""
     runners = {
         name: TorchRunner(spec, partial(REGISTRY[name].reference, reference), reference.device)
@@ -123,4 +123,4 @@ def reference_pipeline(reference: Reference, specs: Mapping[str, GraphSpec], bat
     }
     tables = reference.talker.text_embedding.weight.cpu(), reference.talker.speech_embedding.weight
     talker = TalkerModel(reference.dims.talker, runners["talker"], Embeddings(*tables, reference.device))
-    return Pipeline(reference.dims, runners, talker, batch_invariant)
+    return Pipeline(reference.dims, runners, talker)

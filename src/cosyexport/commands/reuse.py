@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +14,7 @@ from cosyexport.artifacts.utterances import rows_digest
 from cosyexport.artifacts.verdict import read_verdict
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.errors import CosyExportError
+from cosyexport.files import in_threads
 from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
 from cosyexport.profiles.prompt_encoders import PROMPT_ENCODERS, encoder_file
@@ -144,8 +144,7 @@ def _starting(contents: Contents, start: str) -> list[str]:
 def _link(old: Contents, new: Contents, groups: Mapping[str, list[str]]) -> list[str]:
     """Link each group whose files all have their hashes, and return those groups' names. Nothing is downloaded."""
     files = sorted({file for group in groups.values() for file in group})
-    with ThreadPoolExecutor() as pool:  # there are gigabytes to hash
-        intact = dict(zip(files, pool.map(old.bundle.is_intact, files), strict=True))
+    intact = in_threads(old.bundle.is_intact, files)
     for file in files:
         if not intact[file] and not old.bundle.is_deferred(file):
             log.info("%s is missing or damaged, so it is made anew.", file)
