@@ -1,6 +1,7 @@
 """Recordings as recorders, browsers and shells leave them. PyAV's encoders make them, as `ffmpeg` would."""
 
 import io
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -72,12 +73,13 @@ def test_what_phones_and_browsers_record_is_read(container, codec, rate, piped):
 
 
 @pytest.mark.parametrize("silence_first", [False, True], ids=["loud start", "quiet start"])
-def test_an_mp3_of_variable_rate_with_no_length_is_read_to_its_end(silence_first):
+def test_an_mp3_of_variable_rate_with_no_length_is_read_to_its_end(silence_first, caplog):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, RATE).astype(np.float32)
     parts = [noise, SPEECH, np.zeros(8 * RATE, np.float32)]
     wave = np.concatenate(parts[::-1] if silence_first else parts)
     data = encoded("mp3", "libmp3lame", wave, piped=True, flags="+qscale", global_quality="472")
     assert seconds(data) == pytest.approx(len(wave) / RATE, abs=0.1)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,27 @@ def test_sound_that_is_lost_in_the_middle_of_a_file_gets_a_warning(container, co
     data[len(data) // 2 : len(data) // 2 + len(data) // 10] = bytes(len(data) // 10)
     assert seconds(data) < SECONDS - 0.1
     assert "damaged near" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("container", "tag"),
+    [("WAV", b""), ("WAVEX", b""), ("AIFF", b""), ("MP3", b""), ("MP3", b"ID3\3\0\0\0\4\0\0" + bytes(2**16))],
+    ids=["wav", "wavex", "aiff", "mp3", "mp3 with a cover"],
+)
+def test_a_file_that_ends_before_its_stated_length_gets_a_warning(container, tag, caplog):
+    data = written(container)
+    assert seconds(tag + data) == pytest.approx(SECONDS, abs=0.01) and not caplog.messages
+    heard = seconds(tag + data[: len(data) // 2])
+    assert 1 < heard < 2
+    (warning,) = caplog.messages
+    assert float(re.search(r"damaged near (\S+) s", warning)[1]) == pytest.approx(heard, abs=0.1)
+
+
+@pytest.mark.parametrize("stated", [0xFFFFFFFF, 0x7FFFF000, 0x80000000], ids=["ffmpeg", "sox", "arecord"])
+def test_the_length_that_a_pipe_leaves_in_a_wav_is_no_damage(stated, caplog):
+    data = bytearray(written("WAV"))
+    data[4:8] = data[40:44] = stated.to_bytes(4, "little")
+    assert seconds(bytes(data)) == SECONDS and not caplog.messages
 
 
 def test_a_damaged_file_is_refused_and_not_shortened():

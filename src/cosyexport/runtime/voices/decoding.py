@@ -35,7 +35,14 @@ _MAX_GAP_S = 0.1  # FFmpeg skips damage in the other containers by itself, which
 _HEAD_BYTES = 8192
 _DATA_CHUNK = re.compile(rb"data(.{4})", re.DOTALL)
 _AFTER_SAMPLES = re.compile(rb"\0?(?:ID3|[A-Za-z_][\w ]{3}...\0)", re.DOTALL)  # a tag, or a chunk's name and length
-_RIFF_SLACK_BYTES = 1024
+_SLACK_BYTES = 1024
+# The size of a WAV, an AIFF and an MP3. FFmpeg does not tell a length that it read from one that it guessed.
+_STATED_SIZE = re.compile(
+    rb"RIFF(?P<little>.{4})|(?:FORM|(?:ID3.*?|\xff.{,40}?)(?:Xing|Info)\0\0\0[\3\7\x0b\x0f].{4})(?P<big>.{4})",
+    re.DOTALL,
+)
+_COVER_BYTES = 2**20  # may come before an MP3's header
+_PLACEHOLDER_BYTES = 2**29  # a program that writes to a pipe cannot know the size, and states a huge one
 
 # Of several such files that were joined, FFmpeg reads only the first, or all of them at the first one's rate.
 _FILE_STARTS = [
@@ -94,22 +101,33 @@ def _outgrew_its_header(file: IO[bytes]) -> bool:
     outgrew = False
     if head.startswith(b"RIFF") and (chunk := _DATA_CHUNK.search(head)):
         stated_end = file.seek(chunk.end() + int.from_bytes(chunk[1], "little"))
-        outgrew = size > stated_end + _RIFF_SLACK_BYTES and not _AFTER_SAMPLES.match(file.read(9))
+        outgrew = size > stated_end + _SLACK_BYTES and not _AFTER_SAMPLES.match(file.read(9))
     file.seek(0)
     return outgrew
+
+
+def _is_cut_short(file: IO[bytes]) -> bool:
+    header = _STATED_SIZE.match(file.read(_COVER_BYTES))
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if header is None:
+        return False
+    stated = int.from_bytes(header["little"], "little") if header["little"] else int.from_bytes(header["big"], "big")
+    return size + _SLACK_BYTES < header.end() + stated < _PLACEHOLDER_BYTES
 
 
 def _frames(file: IO[bytes]) -> Iterator[av.AudioFrame]:
     import av
 
     options = _OPTIONS | {"ignore_length": str(int(_outgrew_its_header(file)))}
+    is_cut_short = _is_cut_short(file)
     with av.open(file, "r", options=options, metadata_errors="ignore") as container:
         if not container.streams.audio:
             raise CosyExportError("has no sound track. Use a recording of speech.")
-        yield from _sound_track(container)
+        yield from _sound_track(container, is_cut_short)
 
 
-def _sound_track(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+def _sound_track(container: av.container.InputContainer, is_cut_short: bool) -> Iterator[av.AudioFrame]:
     """The frames of the first one, with one warning if some of it is lost."""
     import av
 
@@ -133,7 +151,8 @@ def _sound_track(container: av.container.InputContainer) -> Iterator[av.AudioFra
             yield frame
     # In WebM, damage costs the rest of a cluster, which is often the rest of the file.
     is_webm_sound = "webm" in container.format.name and len(container.streams) == 1
-    if is_webm_sound and (container.duration or 0) / av.time_base > end_s + _MAX_GAP_S:
+    is_cut_short |= is_webm_sound and (container.duration or 0) / av.time_base > end_s + _MAX_GAP_S
+    if is_cut_short and math.isfinite(end_s):
         losses_s.append(end_s)
     if losses_s:
         log.warning("A recording is damaged near %.1f s, and the sound there is missing.", losses_s[0])
