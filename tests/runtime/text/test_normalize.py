@@ -87,6 +87,14 @@ LAYOUT = {
     "## Do this\n1. Read [the docs](http://a.com/1)\n2. Run `make`\n   - twice": (
         "Do this. One. Read the docs. Two. Run make. twice."
     ),
+    'It rained ([the *Times*][12]).\n\n[12]: https://a.com/1?b=2 "Rain"\n[b]: <http://b.com>\nSo it did': (
+        "It rained (the Times). So it did."
+    ),
+    "See below  \n[1]: https://a.com\nThat is all": "See below. That is all.",
+    "**注意****这里**很好": "注意这里很好。",
+    "见[官方文档][1]和[1](http://a.com)": "见官方文档和一。",
+    "It holds.[^1] So **they**[^2] say.\n\n[^1]: Ann saw it": "It holds. So they say. Ann saw it.",
+    "Use `[row][n]` or `[^a]`": "Use [row][n] or [^a].",
     "> Be kind\n\n---\n- [x] done\n• ![a cat](cat.png) &amp; ~~a dog~~": "Be kind. done. a cat & a dog.",
     "| Name | Age |\n|---|--:|\n| Ann | 30 |\nThe end": "Name, Age. Ann, thirty. The end.",
     "| Name | Age |\n|---|---|\n| Ann | 30 | *tall* |": "Name, Age. Ann, thirty, tall.",
@@ -114,6 +122,9 @@ AS_WRITTEN = [
     "It lasts 5 s or 5 m, and costs $5k or HK$5.",
     "We won 3-1 on 3/4/2024 with H5N1.",
     "It has 1 000 000 users, so call 911.",
+    "[Ann]: Hello.",
+    "[Ann]: https://a.com is the place.",
+    "[Chorus][Verse] and rows[first][second].",
     "What is 2*3*4, or snake_case_name?",
     "波音737-800和90后，重500 g。",
     "It holds 2 L and costs 50¢ at the shop.",
@@ -231,7 +242,7 @@ def test_flush_speaks_to_the_end_of_a_sentence_and_the_language_is_remembered():
     assert "".join("¦" if part is FLUSH else part for part in parts) == "¦Wir haben noch 3.¦¦Test 12.¦"
 
 
-@pytest.mark.parametrize("unit", ["We have 3 cats. ", "- a *b*\n", "我有3个，", "[", "1", " ,"])
+@pytest.mark.parametrize("unit", ["We have 3 cats. ", "- a *b*\n", "我有3个，", "[", "[ab][1] ", "1", " ,"])
 @pytest.mark.parametrize(
     "how", [whole, lambda text: arriving(re.findall(".{1,100}", text, re.DOTALL))], ids=["whole", "arriving"]
 )

@@ -25,6 +25,13 @@ _VERBATIM = re.compile(
     rf"|(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=\d)\*\*(?=\d)|(?<=\d[{HAN}])\*(?=\d)"  # `2*3*4` is no emphasis
     rf"|!?\[(?!{_LINK_TEXT}\]\()"  # the parser is slow to find out that nested brackets are no links
 )
+# A link's address may come long after it, so arriving text must know these by their form: `[the Times][1]`, `[^1]`.
+_NUMBERED_LINK = re.compile(
+    rf"(?<![\w\]](?<![{HAN}]))(?!{_TAGS})\[((?=[^\[\]]{{0,99}}?[^\W\d])[^\[\]]{{2,500}})\]\[\d{{1,3}}\]"
+)
+_FOOTNOTE = re.compile(r"^\[\^\d{1,3}\]:|\[\^\d{1,3}\]", re.MULTILINE)
+_LABEL = r"^ {0,3}\[[^\[\]\n]{0,100}"
+_ADDRESS = re.compile(rf"""{_LABEL}\]: *<?https?://\S++(?: +["'(].*["')])? *$""", re.MULTILINE)
 _BULLET = re.compile(rf"^([ \t]*)(?:[•◦▪●‣][ \t]*|-(?=[{HAN}]))", re.MULTILINE)
 _TIGHT_HEADING = re.compile(rf"^#{{1,6}}(?=[{HAN}])", re.MULTILINE)
 _GREATER_THAN = re.compile(r"^([ \t]*)>(?=[\d=])", re.MULTILINE)  # and not a quotation
@@ -38,16 +45,19 @@ _LINE_BREAK = re.compile(r" ?<br ?/?> ?|(?<=\d)\n(?=\d)")  # "20\n5" must not be
 _LINE_BEFORE_A_NEW_START = re.compile(rf"^.*(?=\n[A-Z{HAN}\u2460-\u27bf\U0001f300-\U0001faff])", re.MULTILINE)
 _NUMBERED_LINE = re.compile(r"\n(?=\d{1,2}(?:[、）]|[.)](?!\d)))")
 # CommonMark does not close `**注意：**这里`, which LLMs write all the time.
-_BOLD = re.compile(r"(?<![\d*])\*{2,3}(?=[^\s*])([^*\n]{1,500})\*{2,3}")
+_BOLD = re.compile(r"(?<![\d*])\*{2,3}(?=[^\s*])([^*\n]{1,500})\*{2,3}(?!\*)")
 _CHINESE_EMPHASIS = re.compile(r"\*([“「《][^*\n]{1,500}|[^*\n\s][^*\n]{0,500}[”」》：。！？])\*")
 _STRAY_STARS = re.compile(r"(?<![\s\d*])\*{2,}+|(?<![\d*])\*{2,}+(?=\S)|(?<=\d)\*{2,}+(?!\d)")
 
 # What more text may yet turn into markup: in the source, and in the text of its last block.
-_OPEN_SOURCE = re.compile(r"^[-\s#>*+_=~`|:\d.)•◦▪●‣]*+(?:\[[ xX]?\]?)?\Z|(?<![*_`~\\!])[*_`~\\!]++\Z")
+_OPEN_SOURCE = re.compile(
+    r"^[-\s#>*+_=~`|:\d.)•◦▪●‣]*+(?:\[[ xX]?\]?)?\Z|(?<![*_`~\\!])[*_`~\\!]++\Z"
+    rf"|{_LABEL}(?:\]|\]: *(?:[<htps:/]{{0,9}}|<?https?://.*))?\Z"
+)
 _OPEN_TEXT = re.compile(
     r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|(?<![^\W_])_(?=\S)|&#?\w{0,32}\Z|\\\Z"
     rf"|<(?:[^\s<>]{{0,500}}|br /?|(?:{_HTML_NAMES}) [a-z]*(?:=[^<>]{{0,200}})?|!--[^<>]{{0,202}})\Z"
-    rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\]|\[[^\[\]]{{0,100}})?\Z)"
+    rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\](?:\[\d{{0,3}})?|\[[^\[\]]{{0,100}})?\Z)"
     r"|(?<!<)\|(?!>)(?=[^\n]{0,2000}+\n?[^\n]{0,2000}+\Z)"
 )
 
@@ -57,6 +67,17 @@ def _keep_verbatim(state: StateInline, silent: bool) -> bool:
         if not silent:
             state.pending += match[0]
         state.pos = match.end()
+    return bool(match)
+
+
+def _drop_labels(state: StateInline, silent: bool) -> bool:
+    end = state.posMax
+    match = _FOOTNOTE.match(state.src, state.pos, end) or _NUMBERED_LINK.match(state.src, state.pos, end)
+    if match:
+        if match.lastindex and not silent:
+            state.pos, state.posMax = match.span(1)
+            state.md.inline.tokenize(state)
+        state.pos, state.posMax = match.end(), end
     return bool(match)
 
 
@@ -77,6 +98,7 @@ def _keep_extra_cells(state: StateCore) -> None:
 # Indented text is seldom code, `[j][ǐ]` is no reference, and our tags are no HTML.
 _PARSER = MarkdownIt("js-default").disable(["code", "reference"])
 _PARSER.inline.ruler.after("text", "verbatim", _keep_verbatim)
+_PARSER.inline.ruler.after("text", "labels", _drop_labels)
 _PARSER.core.ruler.after("block", "extra_cells", _keep_extra_cells)
 _PARSER.parse("Its rules are compiled at the first use, which is not safe from several threads.")
 
@@ -145,7 +167,7 @@ def _after_visible(text: str, count: int) -> int:
 
 
 def _parse(markdown: str) -> list[Token]:
-    markdown = _TIGHT_HEADING.sub("# ", _BULLET.sub(r"\1- ", markdown))
+    markdown = _TIGHT_HEADING.sub("# ", _BULLET.sub(r"\1- ", _ADDRESS.sub("", markdown)))
     return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", markdown))
 
 
