@@ -4,6 +4,7 @@ import re
 import time
 from decimal import Decimal
 from itertools import pairwise
+from timeit import timeit
 
 import pytest
 from hypothesis import given, settings
@@ -92,6 +93,9 @@ LAYOUT = {
     ),
     "See below  \n[1]: https://a.com\nThat is all": "See below. That is all.",
     "**注意****这里**很好": "注意这里很好。",
+    "**Prices**\n| Item | Cost |\n|---|---|\n| Tea | $3 |": "Prices. Item, Cost. Tea, three dollars.",
+    "价格如下：  \n| 名称 | 数量 |\n|---|---|\n| 茶 | 很多 |": "价格如下：名称，数量。茶，很多。",
+    "这是GPT*“新版”*的**功能**__之一__": "这是GPT“新版”的功能之一。",
     "见[官方文档][1]和[1](http://a.com)": "见官方文档和一。",
     "It holds.[^1] So **they**[^2] say.\n\n[^1]: Ann saw it": "It holds. So they say. Ann saw it.",
     "Use `[row][n]` or `[^a]`": "Use [row][n] or [^a].",
@@ -216,6 +220,20 @@ def test_any_way_of_cutting_a_text_gives_the_words_of_the_whole(parts, data):
     assert arriving(text[start:end] for start, end in pairwise(cuts)) == whole(text)
 
 
+MARKUP = [
+    *("word", "**bold**", "*it*", "***both***", "__un__", "_em_", "`code`", "~~del~~", "*“引”*", "<b>x</b>", "<br>"),
+    *("[link](http://a.com)", "[source][1]", "[^1]", "\n[1]: http://a.com\n", "\n| a | b |\n|---|---|\n| c | d |\n"),
+    *(" ", ", ", "\n", "  \n", "\n\n", "\n- ", "\n> ", "\n## ", "\n---\n"),
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(MARKUP), max_size=5))
+def test_markup_that_arrives_letter_by_letter_costs_no_letter(parts):
+    text = "Go " + "".join(parts)
+    assert re.findall(r"[^\W_]", arriving(text)) == re.findall(r"[^\W_]", whole(text))
+
+
 @pytest.mark.parametrize(
     ("come", "spoken"),
     [
@@ -248,9 +266,8 @@ def test_flush_speaks_to_the_end_of_a_sentence_and_the_language_is_remembered():
 )
 def test_time_grows_linearly(unit, how):
     def seconds(characters):
-        start = time.thread_time()
-        how("Go " + unit * (characters // len(unit)))
-        return time.thread_time() - start
+        text = "Go " + unit * (characters // len(unit))
+        return timeit(lambda: how(text), timer=time.thread_time, number=1)  # which keeps the garbage collector out
 
     how(unit)
     assert seconds(8000) < 12 * seconds(2000) + 0.05  # a square would be 16 times

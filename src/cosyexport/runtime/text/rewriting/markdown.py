@@ -37,7 +37,7 @@ _TIGHT_HEADING = re.compile(rf"^#{{1,6}}(?=[{HAN}])", re.MULTILINE)
 _GREATER_THAN = re.compile(r"^([ \t]*)>(?=[\d=])", re.MULTILINE)  # and not a quotation
 _SPACES = re.compile(r"[ \t]+")
 _CODE_LANGUAGE = re.compile(r" ?[\w+#.-]* ?", re.ASCII)  # anything else after a fence is text, as in "~~~ Hi there ~~~"
-_CHECKBOX = re.compile(r"\A\[[ xX]\] ")
+_CHECKBOX = re.compile(r"\A\[[ xX]\](?:\s|\Z)")
 _HTML_NAMES = "a|b|i|u|em|span|font|code|kbd|mark|sub|img|p|div|ul|ol|li|h[1-6]|details|summary"
 _HTML = re.compile(rf"</?(?:{_HTML_NAMES})(?: [a-z]+=[^<>]{{0,200}})?>|<!--[^<>]{{0,200}}-->")
 _HTML_BLOCK_END = re.compile("</(?:p|div|li|h[1-6]|summary)>")
@@ -55,11 +55,13 @@ _OPEN_SOURCE = re.compile(
     rf"|{_LABEL}(?:\]|\]: *(?:[<htps:/]{{0,9}}|<?https?://.*))?\Z"
 )
 _OPEN_TEXT = re.compile(
-    r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|(?<![^\W_])_(?=\S)|&#?\w{0,32}\Z|\\\Z"
+    r"`|~~|(?<![A-Za-z0-9)])\*(?=\S)|\*(?=[^\sA-Za-z0-9(])|(?<![^\W_])_(?=\S)|__|&#?\w{0,32}\Z|\\\Z"
     rf"|<(?:[^\s<>]{{0,500}}|br /?|(?:{_HTML_NAMES}) [a-z]*(?:=[^<>]{{0,200}})?|!--[^<>]{{0,202}})\Z"
     rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\](?:\[\d{{0,3}})?|\[[^\[\]]{{0,100}})?\Z)"
     r"|(?<!<)\|(?!>)(?=[^\n]{0,2000}+\n?[^\n]{0,2000}+\Z)"
 )
+# What positions in arriving text are counted in. A mark that turns out to be markup after all then shifts nothing.
+_COUNTED = re.compile(r"[^\s*_]+")
 
 
 def _keep_verbatim(state: StateInline, silent: bool) -> bool:
@@ -113,7 +115,7 @@ class ArrivingMarkdown:
     def __init__(self) -> None:
         self.waiting = ""
         self.after_word = False  # whether white space follows all that was returned
-        self._given = 0  # characters of the text of `waiting` that were returned, not counting white space
+        self._given = 0  # counted characters of the text of `waiting` that were returned
         self._lead = ""  # goes before the first of them
 
     def feed(self, piece: str, final: bool) -> str:
@@ -121,28 +123,32 @@ class ArrivingMarkdown:
         self.waiting += piece
         lines = self.waiting.split("\n")
         if final:
-            return self._new_part(plain_text(self.waiting))
+            return self._rest(plain_text(self.waiting))
         tokens = _parse("\n".join([*lines[:-1], _OPEN_SOURCE.sub("", lines[-1])]))
         starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.map and _stands_alone(token)]
         at, line = max((start for start in starts if 0 < start[1] < len(lines) - 1), default=(0, 0))
         earlier = _joined(_blocks(tokens[:at]))
-        finished = self._new_part(earlier)
+        finished = self._rest(earlier)
         if at:
             self.waiting = "\n".join(lines[line:])
-            self._given -= _visible_length(earlier)
+            self._given -= _counted_length(earlier)
             self._lead = BLOCK_BREAK if earlier else self._lead
         blocks = list(_blocks(tokens[at:]))
         is_closed = len(lines) > 2 and not lines[-2].strip() and not lines[-1].strip()
         opening = _OPEN_TEXT.search(blocks[-1]) if blocks and not is_closed else None
         self.after_word = not opening and self.waiting[-1:].isspace()
-        held = _joined([blocks[-1][opening.start() :]]) if opening else ""
+        # The comma for a line break goes if the next line turns out to start a table.
+        held = _joined([blocks[-1][len(blocks[-1][: opening.start()].rstrip(" \n,，")) :]]) if opening else ""
         return finished + self._new_part(_joined(blocks), held)
 
-    def _new_part(self, text: str, held: str = "") -> str:
-        settled = _visible_length(text) - _visible_length(held)
-        if settled <= self._given:
+    def _new_part(self, text: str, held: str) -> str:
+        return self._rest(text[: _after_counted(text, _counted_length(text) - _counted_length(held))])
+
+    def _rest(self, text: str) -> str:
+        settled = _counted_length(text)
+        if settled < self._given or not text:
             return ""
-        part = text[_after_visible(text, self._given) : _after_visible(text, settled)]
+        part = text[_after_counted(text, self._given) :]
         lead = "" if self._given else self._lead
         self._given = settled
         return lead + part
@@ -153,13 +159,13 @@ def _stands_alone(token: Token) -> bool:
     return token.level == (1 if token.type == "list_item_open" else 0)
 
 
-def _visible_length(text: str) -> int:
-    return sum(map(len, text.split()))
+def _counted_length(text: str) -> int:
+    return sum(map(len, _COUNTED.findall(text)))
 
 
-def _after_visible(text: str, count: int) -> int:
-    """The position after the first `count` characters that are not white space."""
-    for word in re.finditer(r"\S+", text):
+def _after_counted(text: str, count: int) -> int:
+    """The position after the first `count` counted characters."""
+    for word in _COUNTED.finditer(text):
         if 0 < count <= len(word[0]):
             return word.start() + count
         count -= len(word[0])
