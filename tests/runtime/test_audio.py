@@ -3,6 +3,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -45,9 +46,15 @@ def test_stereo_files_are_read_by_their_content(tmp_path, container, codec, rate
     expected = soundfile.read(io.BytesIO(path.read_bytes()))[0].mean(1)
     if container in ("WAV", "FLAC"):
         np.testing.assert_allclose(wave, expected, atol=1e-6)
-    else:  # two decoders of a lossy format differ in rounding, and in what they make of the last frame
-        assert 0 <= len(wave) - len(expected) < 1024
-        np.testing.assert_allclose(wave[: len(expected) - 1024], expected[:-1024], atol=1e-5)
+    else:
+        with av.open(io.BytesIO(path.read_bytes())) as file:
+            channels = np.hstack([frame.to_ndarray() for frame in file.decode(audio=0)])
+        np.testing.assert_allclose(wave, channels.mean(0), atol=1e-6)
+        # libsndfile is another decoder: it rounds MP3 in its own way, and makes something else of an Ogg's last frame.
+        last_frame, rounding = (0, 2e-6) if container == "MP3" else (1023, 1e-6)
+        assert 0 <= len(wave) - len(expected) <= last_frame
+        shared = len(expected) - last_frame
+        np.testing.assert_allclose(wave[:shared], expected[:shared], atol=rounding)
     assert torch.equal(wave, read_audio(path.read_bytes())[0])
 
 
