@@ -20,6 +20,7 @@ from cosyexport.artifacts.contents import Contents
 from cosyexport.benchmark.probes import has_released_size_encoders
 from cosyexport.checkpoint.standin.weights import uniform
 from cosyexport.engines.onnx_runtime import has_cuda
+from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
 from cosyexport.runtime.cuda_graphs import CudaGraphs
 from cosyexport.runtime.voices.frontend import Frontend
@@ -126,6 +127,17 @@ def test_long_speech_and_arriving_text(tts, golden):
     voice = flow_voice(golden)
     assert len(tts.speak(TEXT, voice, seed=0, **exactly(2000))) == 2000 * 960
     assert sum(map(len, tts.stream(iter(TEXT), voice, seed=0, **exactly(200)))) == 200 * 960
+
+
+@pytest.mark.parametrize("speed", [0.8, 4])
+def test_a_stream_at_another_speed(tts, golden, speed):
+    mel, stretch = torch.randn(3, 120, generator=torch.Generator().manual_seed(0)), MelStretcher(speed)
+    parts = [stretch(part, last=n == 2) for n, part in enumerate(mel.to(tts.device).split(40, dim=1))]
+    whole = torch.nn.functional.interpolate(mel[None], round(120 / speed), mode="linear")[0]
+    assert error(torch.cat(parts, dim=1).cpu(), whole) < 1e-4
+    chunks = list(tts.stream(TEXT, flow_voice(golden), seed=0, speed=speed, **exactly(200)))
+    assert len(chunks) > 1 and sum(map(len, chunks)) == round(200 * 960 / speed)
+    assert 0 < np.abs(np.concatenate(chunks)).max() <= 1
 
 
 def test_a_new_voice_is_the_originals(tts, golden):
