@@ -24,6 +24,10 @@ READ_OUT = {
     "１２３个，３．５倍，１４：３０开始": "一百二十三个，三点五倍，十四点三十分开始。",
     "我们已经换成了GPT-5。": "我们已经换成了GPT五。",
     "We all had COVID-19 then.": "We all had COVID nineteen then.",
+    # Words of other scripts, in Chinese
+    "他写的是 the café is open 这句话。": "他写的是the café is open这句话。",
+    "他最喜欢的作家是 Victor Émile 先生。": "他最喜欢的作家是Victor Émile先生。",
+    "这句问候用俄语来说就是 до утра 这两个词。": "这句问候用俄语来说就是до утра这两个词。",
     # Units
     "电池容量5000mAh。": "电池容量五千毫安时。",
     "血压120/80mmHg。": "血压一百二十，八十毫米汞柱。",

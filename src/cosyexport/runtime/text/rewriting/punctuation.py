@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from cosyexport.runtime.text.language import Script, script_of
@@ -68,4 +69,9 @@ def _in_chinese(match: re.Match[str], before: str, after: str) -> str:
     is_beside_a_number = (before.isdecimal() and after.isalnum()) or (before.isalnum() and after.isdecimal())
     if is_beside_a_number and match[0].strip():  # without its brackets, "（2）十个" would be twenty
         return "，"
-    return " " if before and after and (before + after).isascii() else ""
+    return " " if before and after and _needs_spaces(before) and _needs_spaces(after) else ""
+
+
+def _needs_spaces(character: str) -> bool:
+    """Whether it is of a script in which spaces keep words apart."""
+    return character.isascii() or (unicodedata.category(character)[0] in "LM" and not _HAS_CJK.match(character))
