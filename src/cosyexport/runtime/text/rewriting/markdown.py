@@ -60,6 +60,7 @@ _OPEN_TEXT = re.compile(
     rf"|!?\[{_LINK_TEXT}(?:\]\(|(?:\](?:\[\d{{0,3}})?|\[[^\[\]]{{0,100}})?\Z)"
     r"|(?<!<)\|(?!>)(?=[^\n]{0,2000}+\n?[^\n]{0,2000}+\Z)"
 )
+_OPEN_EMPHASIS = re.compile(rf"[*_](?=\S)|{_OPEN_TEXT.pattern}")
 # What positions in arriving text are counted in. A mark that turns out to be markup after all then shifts nothing.
 _COUNTED = re.compile(r"[^\s*_]+")
 
@@ -83,6 +84,12 @@ def _drop_labels(state: StateInline, silent: bool) -> bool:
     return bool(match)
 
 
+def _note_open_emphasis(state: StateInline) -> None:
+    """The text alone cannot tell: `**a**_b` leaves `a_b`, which looks like a name."""
+    marks = (state.tokens[delimiter.token] for delimiter in state.delimiters if delimiter.open)
+    state.env["open_emphasis"] = any(mark.type == "text" and mark.content for mark in marks)
+
+
 def _keep_extra_cells(state: StateCore) -> None:
     """Markdown drops the cells of a row that its header has no column for."""
     lines = state.src.split("\n")
@@ -101,6 +108,7 @@ def _keep_extra_cells(state: StateCore) -> None:
 _PARSER = MarkdownIt("js-default").disable(["code", "reference"])
 _PARSER.inline.ruler.after("text", "verbatim", _keep_verbatim)
 _PARSER.inline.ruler.after("text", "labels", _drop_labels)
+_PARSER.inline.ruler2.after("emphasis", "open_emphasis", _note_open_emphasis)
 _PARSER.core.ruler.after("block", "extra_cells", _keep_extra_cells)
 _PARSER.parse("Its rules are compiled at the first use, which is not safe from several threads.")
 
@@ -124,7 +132,8 @@ class ArrivingMarkdown:
         lines = self.waiting.split("\n")
         if final:
             return self._rest(plain_text(self.waiting))
-        tokens = _parse("\n".join([*lines[:-1], _OPEN_SOURCE.sub("", lines[-1])]))
+        noted: dict[str, bool] = {}
+        tokens = _parse("\n".join([*lines[:-1], _OPEN_SOURCE.sub("", lines[-1])]), noted)
         starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.map and _stands_alone(token)]
         at, line = max((start for start in starts if 0 < start[1] < len(lines) - 1), default=(0, 0))
         earlier = _joined(_blocks(tokens[:at]))
@@ -135,7 +144,8 @@ class ArrivingMarkdown:
             self._lead = BLOCK_BREAK if earlier else self._lead
         blocks = list(_blocks(tokens[at:]))
         is_closed = len(lines) > 2 and not lines[-2].strip() and not lines[-1].strip()
-        opening = _OPEN_TEXT.search(blocks[-1]) if blocks and not is_closed else None
+        may_open = _OPEN_EMPHASIS if noted.get("open_emphasis") else _OPEN_TEXT
+        opening = may_open.search(blocks[-1]) if blocks and not is_closed else None
         self.after_word = not opening and self.waiting[-1:].isspace()
         # The comma for a line break goes if the next line turns out to start a table.
         held = _joined([blocks[-1][len(blocks[-1][: opening.start()].rstrip(" \n,，")) :]]) if opening else ""
@@ -172,9 +182,9 @@ def _after_counted(text: str, count: int) -> int:
     return 0
 
 
-def _parse(markdown: str) -> list[Token]:
+def _parse(markdown: str, noted: dict[str, bool] | None = None) -> list[Token]:
     markdown = _TIGHT_HEADING.sub("# ", _BULLET.sub(r"\1- ", _ADDRESS.sub("", markdown)))
-    return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", markdown))
+    return _PARSER.parse(_GREATER_THAN.sub(r"\1＞", markdown), noted)
 
 
 def _joined(blocks: Iterable[str]) -> str:
