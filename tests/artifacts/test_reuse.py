@@ -14,7 +14,7 @@ from cosyexport.artifacts.kinds.graph import Graph
 from cosyexport.artifacts.settle import settle
 from cosyexport.artifacts.utterances import BUILT_IN, rows_digest
 from cosyexport.commands import export
-from cosyexport.commands.reuse import keep_engines, keep_exports, unchanged_networks
+from cosyexport.commands.reuse import earlier_graphs, keep_engines, keep_exports, unchanged_networks
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_trials")]
@@ -46,7 +46,8 @@ def new(fp16_bundle, tmp_path):
     return as_of_today(fp16_bundle, tmp_path / "new")
 
 
-def test_a_new_talker_leaves_the_flow_and_the_vocoder_alone(old, tiny_folder, tmp_path):
+def test_a_new_talker_leaves_the_flow_and_the_vocoder_alone(old, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.export, "export")  # the old graph takes the new weights
     for name in old.specs:  # the first release's verdicts depend on the talker's embeddings
         settle(Graph(old, OnnxRuntime(), name))
     tuned = {name: 1.02 * tensor for name, tensor in torch.load(tiny_folder / "llm.pt").items()}
@@ -146,3 +147,13 @@ def test_a_damaged_graph_is_not_kept(old, new):
     assert {name for name, spec in new.specs.items() if new.graph_files(spec, spec.ladder[0])} == {"source", "vocoder"}
     shutil.rmtree(old.bundle.root)
     new.bundle.check()
+
+
+def test_only_a_sound_graph_of_the_same_exporter_takes_new_weights(old, new):
+    new.bundle.remove([name for name in new.bundle.listed("graphs") if name.startswith(("graphs/talker.", "graphs/p"))])
+    assert earlier_graphs(old, new).keys() == {"talker", "pitch"}
+    (file,) = (name for name in old.bundle.listed("engines") if name.endswith("/pitch.json"))
+    old.bundle.write_json(file, old.bundle.read_json(file) | {"passed": False})
+    assert earlier_graphs(old, new).keys() == {"talker"}
+    new.bundle.manifest.tools["exporter"] = "another"
+    assert earlier_graphs(old, new) == {}

@@ -71,6 +71,7 @@ class Contents:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
+        self.earlier_graphs: dict[str, Path] = {}  # during an export: those of the bundle that this one will replace
         try:
             self.options = Options.from_json(bundle.manifest.options)
         except (KeyError, TypeError) as error:

@@ -91,8 +91,11 @@ REGISTRY = {
 }
 
 
-def export_graph(reference: Reference, spec: GraphSpec, rung: Rung, peaks: Peaks, path: Path) -> None:
-    write_onnx(REGISTRY[spec.name].module(reference, spec, rung, peaks.within(spec.network)), spec, rung, path)
+def export_graph(
+    reference: Reference, spec: GraphSpec, rung: Rung, peaks: Peaks, path: Path, earlier: Path | None = None
+) -> None:
+    module = REGISTRY[spec.name].module(reference, spec, rung, peaks.within(spec.network))
+    write_onnx(module, spec, rung, path, earlier=earlier)
 
 
 def graph_samples(

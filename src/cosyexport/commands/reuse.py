@@ -76,6 +76,19 @@ def keep_exports(old: Contents, new: Contents, networks: Collection[str]) -> Non
         log.info("Unchanged, and kept with their cases: %s.", ", ".join(kept))
 
 
+def earlier_graphs(old: Contents, new: Contents) -> dict[str, Path]:
+    """For the graphs that are still to be exported, the old files. New weights may fit into those without a trace."""
+    if old.bundle.manifest.tools != new.bundle.manifest.tools:
+        return {}
+    found = {}
+    for name, spec in new.specs.items():
+        rung = new.ladder(spec)[0]
+        files = [] if new.graph_files(spec, rung) else old.graph_files(spec, rung)
+        if files and all(map(old.bundle.is_intact, files)) and not _has_failed(old, name):
+            found[name] = old.graph(spec, rung)
+    return found
+
+
 def keep_engines(old: Contents, new: Contents) -> None:
     """Every GPU's plans and verdicts of the files that are the same in both bundles, byte for byte."""
     names = _same_artifacts(old, new)

@@ -33,11 +33,12 @@ from cosyexport.validators.diagnose.polygraphy_case import why_not_saved, write_
 FAILURES = "reports/failures"
 
 
-def export_rung(contents: Contents, name: str, rung: Rung) -> None:
+def export_rung(contents: Contents, name: str, rung: Rung, earlier: Path | None = None) -> None:
     spec = contents.specs[name]
     if not contents.graph_files(spec, rung):
         with step(f"Exporting the {name} graph in {rung.name}"), contents.bundle.adding() as scratch:
-            export_graph(contents.reference(), spec, rung, contents.cases.peaks, scratch / graph_file(spec, rung))
+            path = scratch / graph_file(spec, rung)
+            export_graph(contents.reference(), spec, rung, contents.cases.peaks, path, earlier)
 
 
 def graph_exports(contents: Contents) -> dict[str, Job]:
@@ -45,7 +46,8 @@ def graph_exports(contents: Contents) -> dict[str, Job]:
     for name, spec in contents.specs.items():
         if not contents.graph_files(spec, first := contents.ladder(spec)[0]):
             gigabytes = spec.memory.gigabytes(contents.gigabytes(spec.weights))
-            jobs[name] = Job(f"The export of the {name} graph", partial(export_rung, contents, name, first), gigabytes)
+            export = partial(export_rung, contents, name, first, contents.earlier_graphs.get(name))
+            jobs[name] = Job(f"The export of the {name} graph", export, gigabytes)
     return jobs
 
 

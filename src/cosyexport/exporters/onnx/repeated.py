@@ -18,7 +18,7 @@ class Repeated(nn.ModuleList):
 
     def __init__(self, blocks: Iterable[nn.Module], outputs_like: Callable[..., Any]) -> None:
         super().__init__(blocks)
-        self.outputs_like = outputs_like
+        self._outputs_like = outputs_like  # private, so that its address is no part of the form
 
 
 class BlockTemplate(nn.Module):
@@ -71,15 +71,15 @@ def replace_blocks(module: nn.Module) -> list[BlockTemplate]:
     templates: dict[str, BlockTemplate] = {}
     for blocks in [child for child in module.modules() if isinstance(child, Repeated)]:
         for n, block in enumerate(blocks):
-            template = templates.setdefault(_form(block), BlockTemplate(f"Block{len(templates)}", block))
-            blocks[n] = _Placeholder(block, template, blocks.outputs_like)
+            template = templates.setdefault(form_of(block), BlockTemplate(f"Block{len(templates)}", block))
+            blocks[n] = _Placeholder(block, template, blocks._outputs_like)
     return list(templates.values())
 
 
-def _form(block: nn.Module) -> str:
-    """Everything about a block but its weights' values."""
-    settings = [(type(part), {k: v for k, v in vars(part).items() if k[0] != "_"}) for part in block.modules()]
-    return repr((settings, [(name, weight.shape, weight.dtype) for name, weight in block.named_parameters()]))
+def form_of(module: nn.Module) -> str:
+    """Everything about a module but its weights' values."""
+    settings = [(type(part), {k: v for k, v in vars(part).items() if k[0] != "_"}) for part in module.modules()]
+    return repr((settings, [(name, weight.shape, weight.dtype) for name, weight in module.named_parameters()]))
 
 
 def inline_blocks(model: ir.Model, bodies: dict[str, ir.Graph]) -> None:

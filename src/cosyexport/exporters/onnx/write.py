@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,34 +15,55 @@ import torch
 from torch import Tensor, nn
 
 from cosyexport.engines.runner import tensor_dtype
-from cosyexport.exporters.onnx.repeated import BlockTemplate, inline_blocks, replace_blocks
+from cosyexport.exporters.onnx.repeated import BlockTemplate, form_of, inline_blocks, replace_blocks
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import Axis, GraphSpec, Sizes
 
 OPSET = 18  # TensorRT 10.13, which the original pins, has none of the later operators
 IR_VERSION = 10
+FORM = "cosyexport.form"  # in a graph's metadata: the hash of all that it was traced from but the weights' values
 _SIZES = (3, 5, 13), (4, 7, 17)  # the second are all larger, so that every sum and product of axes differs too
 
 
-def write_onnx(module: nn.Module, spec: GraphSpec, rung: Rung, path: Path, *, one_file: bool = False) -> None:
+def write_onnx(
+    module: nn.Module, spec: GraphSpec, rung: Rung, path: Path, *, one_file: bool = False, earlier: Path | None = None
+) -> None:
     """`module` takes the inputs in order, and returns the outputs and then the outputs of `spec.blocks`.
 
     The weights go to `<path>.data` unless `one_file` is set. The same module gives the same bytes.
-    Its `Repeated` blocks are used up.
+    Its `Repeated` blocks are used up. `earlier` is this exporter's graph of other weights, which may spare the tracing.
     """
+    form = hashlib.sha256(repr((form_of(module), spec.inputs, spec.outputs)).encode()).hexdigest()
+    templates = replace_blocks(module)
+    if earlier is None or (model := _with_new_weights(ir.load(earlier), module, form)) is None:
+        model = _traced(module, templates, spec, rung)
+        model.metadata_props[FORM] = form
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ir.save(model, path, external_data=None if one_file else path.name + ".data", size_threshold_bytes=4096)
+
+
+def _with_new_weights(model: ir.Model, module: nn.Module, form: str) -> ir.Model | None:
+    """None if the module's nodes may differ, or if the optimizer has folded a weight away or merged two equal ones."""
+    weights = dict(module.named_parameters())
+    if model.metadata_props.get(FORM) != form or not weights.keys() <= model.graph.initializers.keys():
+        return None
+    for name, weight in weights.items():
+        model.graph.initializers[name].const_value = ir.tensor(weight.detach(), name=name)
+    return model
+
+
+def _traced(module: nn.Module, templates: Sequence[BlockTemplate], spec: GraphSpec, rung: Rung) -> ir.Model:
     axes = dict.fromkeys(size.name for tensor in spec.inputs for size in tensor.shape if isinstance(size, Axis))
     # Sizes that differ from each other and from 1, or tracing would take them for the same axis or a constant.
     examples, others = (_examples(spec, rung, dict(zip(axes, sizes[-len(axes) :], strict=True))) for sizes in _SIZES)
     dims = {name: torch.export.Dim(name, min=2) for name in axes}
     dynamic = [{n: _dim(dims, size) for n, size in enumerate(t.shape) if isinstance(size, Axis)} for t in spec.inputs]
-    templates = replace_blocks(module)
     for inputs in (examples, others) if templates else ():
         module(*inputs)
     model = _trace(module, examples, dynamic)
     inline_blocks(model, {template.name: _trace_template(template) for template in templates})
     _tidy(model, spec)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    ir.save(model, path, external_data=None if one_file else path.name + ".data", size_threshold_bytes=4096)
+    return model
 
 
 def _examples(spec: GraphSpec, rung: Rung, sizes: Sizes) -> tuple[Tensor, ...]:
