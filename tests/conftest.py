@@ -1,3 +1,4 @@
+import importlib.util
 import logging
 import os
 from pathlib import Path
@@ -7,6 +8,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from safetensors.torch import load_file
+from shortcuts import hash_once, skip_unreported_overflow_checks, tracing_once
 
 GOLDEN = Path(__file__).parent / "golden"
 # Each begins with another export, so no worker waits for the other's. Quick files come last, so that both end together.
@@ -14,6 +16,8 @@ FIRST_FILES = "test_cosyvoice2.py", "test_trained_talker.py", "test_estimator.py
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+    if importlib.util.find_spec("triton"):
+        skip_unreported_overflow_checks()
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -86,19 +90,31 @@ def hot_folder(tmp_path_factory):
     return folder
 
 
+def _shared_folder(tmp_path_factory):
+    """Of all of this run's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture
+def traced_once(tmp_path_factory):
+    with tracing_once(_shared_folder(tmp_path_factory) / "traced"):
+        yield
+
+
 def _bundle(name, tmp_path_factory, *arguments, model="demo"):
     """Exported once. While developing, COSYEXPORT_TEST_BUNDLES names a folder that keeps bundles between runs."""
     from click.testing import CliRunner
 
     from cosyexport.cli import main
 
-    shared = tmp_path_factory.getbasetemp()
-    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    shared = _shared_folder(tmp_path_factory)
     bundle = Path(os.environ.get("COSYEXPORT_TEST_BUNDLES") or shared) / name
-    with FileLock(bundle.with_suffix(".lock")):
+    with FileLock(bundle.with_suffix(".lock")), tracing_once(shared / "traced"):
         if not bundle.exists():
             result = CliRunner().invoke(main, ["all", str(model), "-o", str(bundle), "--max-frames", "500", *arguments])
             assert result.exit_code == 0, result.output + repr(result.exception)
+    hash_once(bundle)
     return bundle
 
 

@@ -1,13 +1,17 @@
 """A back end that builds plans like TensorRT and runs them on ONNX Runtime, to test all that lies round an engine."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 
 import torch
+from shortcuts import identity
 
 from cosyexport.engines.backend import CPU, Backend
-from cosyexport.engines.onnx_runtime import OnnxRunner
+from cosyexport.engines.onnx_runtime import OnnxRunner, open_session
 from cosyexport.engines.runner import EngineError
+
+_opened = {}  # by a graph's files: its session, and its outputs by a hash of the call
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,30 @@ class FakeGpu(Backend):
         plan = json.loads(file.read_text())
         assert plan["key"] == self.key, "a foreign plan was run"
         self.opened.append(file.stem)
-        kind = Overflowing if file.stem in self.overflows else OnnxRunner
+        kind = Overflowing if file.stem in self.overflows else Remembering
         return kind(spec, rung, file.parents[2] / "graphs" / plan["graph"], CPU)
 
 
-class Overflowing(OnnxRunner):
+class Remembering(OnnxRunner):
+    """Dozens of tests verify the same graphs on the same cases, so each is opened once, and each call is made once."""
+
+    def __init__(self, spec, rung, graph, device):
+        self.spec, self.rung, self.device = spec, rung, device
+        weights = graph.with_name(f"{graph.name}.data")
+        key = hashlib.sha1(graph.read_bytes()).digest(), weights.exists() and identity(weights)
+        if key not in _opened:
+            _opened[key] = open_session(graph, device), {}
+        self._session, self._answers = _opened[key]
+
+    def __call__(self, inputs):
+        call = hashlib.sha1(repr((self.spec, self.rung, {n: (t.shape, t.dtype) for n, t in inputs.items()})).encode())
+        for tensor in inputs.values():
+            call.update(tensor.contiguous().numpy())
+        if (key := call.digest()) not in self._answers:
+            self._answers[key] = super().__call__(inputs)
+        return {name: tensor.clone() for name, tensor in self._answers[key].items()}
+
+
+class Overflowing(Remembering):
     def __call__(self, inputs):
         return {name: tensor * torch.nan for name, tensor in super().__call__(inputs).items()}

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
@@ -92,6 +93,7 @@ def as_json(data, status=200):
     return Reply(json.dumps(data).encode(), status, {"Content-Type": "application/json"})
 
 
+@lru_cache(64)  # every request for a large file would hash it again
 def git_id(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
@@ -100,6 +102,7 @@ def is_lfs(path, size):
     return size > 0 and (path.endswith(LFS_SUFFIXES) or size >= LFS_BYTES)
 
 
+@lru_cache(64)
 def etag(path, content):
     return hashlib.sha256(content).hexdigest() if is_lfs(path, len(content)) else git_id(content)
 

@@ -12,6 +12,7 @@ from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.usefixtures("traced_once")
 def test_a_trained_talker_passes_parity_with_every_part(tmp_path):
     model = tmp_path / "model"
     bundle = tmp_path / "bundle"

@@ -186,7 +186,7 @@ class Engines(OnnxRuntime):
 
 
 @pytest.fixture
-def short_cases(hot_copy, monkeypatch):
+def short_cases(hot_copy, monkeypatch, traced_once):
     samples = [sample for sample in hot_copy.cases.samples("estimator") if sample.tensors["x"].shape[2] < 500]
     monkeypatch.setattr(hot_copy.cases, "samples", lambda graph: samples)
     return hot_copy

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_gpu import FakeGpu, Overflowing
+from fake_gpu import FakeGpu, Overflowing, Remembering
 from faulty import copy_of
 
 from cosyexport import CosyExportError, Synthesizer
@@ -18,7 +18,6 @@ from cosyexport.artifacts.verdict import Candidate, source_digest
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import verify
 from cosyexport.engines.backends import CPU
-from cosyexport.engines.onnx_runtime import OnnxRunner
 from cosyexport.exporters.kernel_weights import talker as fused_weights
 from cosyexport.exporters.kernel_weights import vocoder as fused_vocoder
 from cosyexport.runtime.talker.sampling import sample
@@ -26,7 +25,7 @@ from cosyexport.validators.checks import Subject
 
 pytest.importorskip("triton")
 BOTH = {"talker-fused", "vocoder-fused"}
-pytestmark = pytest.mark.usefixtures("few_trials")
+pytestmark = pytest.mark.usefixtures("few_trials", "traced_once")
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def broken():
 @pytest.fixture(autouse=True)
 def gpu(contents, broken, monkeypatch):
     def stand_in(spec, *_):
-        kind = Overflowing if spec.name in broken else OnnxRunner
+        kind = Overflowing if spec.name in broken else Remembering
         return kind(spec, spec.ladder[1], contents.graph(spec, spec.ladder[0]), CPU)
 
     monkeypatch.setattr("cosyexport.engines.kernels.talker.decoder.FusedDecoder", stand_in)

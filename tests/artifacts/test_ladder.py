@@ -23,7 +23,7 @@ from cosyexport.engines.onnx_runtime import OnnxRunner, OnnxRuntime
 from cosyexport.engines.runner import engine_failure
 from cosyexport.errors import MachineError, ParityError
 
-pytestmark = pytest.mark.usefixtures("few_trials")
+pytestmark = pytest.mark.usefixtures("few_trials", "traced_once")
 
 
 @pytest.fixture
