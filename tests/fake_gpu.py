@@ -22,6 +22,7 @@ class FakeGpu(Backend):
     overflows: tuple = ()  # "<graph>.<rung>" whose engines give NaN
     unbuildable: tuple = ()
     built: list = field(default_factory=list)
+    refitted: list = field(default_factory=list)
     opened: list = field(default_factory=list)
 
     name = choice = "tensorrt"
@@ -42,6 +43,11 @@ class FakeGpu(Backend):
         self.built.append(plan.stem)
         plan.write_text(json.dumps({"graph": graph.name, "key": self.key, "build": len(self.built)}))
         return plan
+
+    def refit(self, spec, earlier, graph, plan):
+        self.refitted.append(plan.stem)
+        plan.write_text(json.dumps(json.loads(earlier.read_text()) | {"graph": graph.name}))
+        return True
 
     def open(self, spec, rung, file, options=None):
         plan = json.loads(file.read_text())

@@ -4,9 +4,11 @@ import json
 import shutil
 from dataclasses import replace
 
+import onnx
 import pytest
 import torch
-from faulty import copy_of
+from fake_gpu import FakeGpu
+from faulty import change_graph, copy_of
 from user_commands import run
 
 from cosyexport.artifacts.contents import Contents
@@ -14,7 +16,7 @@ from cosyexport.artifacts.kinds.graph import Graph
 from cosyexport.artifacts.settle import settle
 from cosyexport.artifacts.utterances import BUILT_IN, rows_digest
 from cosyexport.commands import export
-from cosyexport.commands.reuse import earlier_graphs, keep_engines, keep_exports, unchanged_networks
+from cosyexport.commands.reuse import earlier_files, keep_engines, keep_exports, unchanged_networks
 from cosyexport.engines.onnx_runtime import OnnxRuntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_trials")]
@@ -151,9 +153,30 @@ def test_a_damaged_graph_is_not_kept(old, new):
 
 def test_only_a_sound_graph_of_the_same_exporter_takes_new_weights(old, new):
     new.bundle.remove([name for name in new.bundle.listed("graphs") if name.startswith(("graphs/talker.", "graphs/p"))])
-    assert earlier_graphs(old, new).keys() == {"talker", "pitch"}
+    assert earlier_files(old, new).keys() == {"talker", "pitch"}
     (file,) = (name for name in old.bundle.listed("engines") if name.endswith("/pitch.json"))
     old.bundle.write_json(file, old.bundle.read_json(file) | {"passed": False})
-    assert earlier_graphs(old, new).keys() == {"talker"}
+    assert earlier_files(old, new).keys() == {"talker"}
     new.bundle.manifest.tools["exporter"] = "another"
-    assert earlier_graphs(old, new) == {}
+    assert earlier_files(old, new) == {}
+
+
+def add_a_node(graph, _):
+    graph.node.append(onnx.helper.make_node("Identity", ["logits"], ["unused"]))
+
+
+@pytest.mark.parametrize("differs", [None, "nodes", "library", "plan"])
+def test_a_plan_is_refitted_only_if_it_passed_here_with_the_same_nodes(old, new, differs):
+    passed = Graph(old, FakeGpu(), "talker")
+    plan = old.bundle.root / passed.plan_file(settle(passed))
+    if differs == "plan":
+        plan.write_bytes(plan.read_bytes()[::-1])
+    files = new.graph_files(passed.spec, passed.ladder()[0])
+    new.bundle.remove(files)
+    new.earlier = earlier_files(Contents.open(old.bundle.root), new)
+    new.bundle.link_from(old.bundle, files)
+    if differs == "nodes":
+        change_graph(new, "talker", add_a_node)
+    gpu = FakeGpu(version="2.0" if differs == "library" else "1.0")
+    assert settle(Graph(new, gpu, "talker")).passed
+    assert (gpu.refitted, gpu.built) == (([], ["talker.fp16"]) if differs else (["talker.fp16"], []))

@@ -54,6 +54,14 @@ class Options:
         return cls(data["precision"], data["talker_dtype"], tuple(data["parts"]), limits)
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """What the bundle that is being replaced has of one graph's first rung. New weights may fit into these files."""
+
+    graph: Path
+    plans: dict[str, Path]  # by the back end's key
+
+
 def weights_file(network: str) -> str:
     return f"weights/{network}.safetensors"
 
@@ -71,7 +79,7 @@ class Contents:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self.earlier_graphs: dict[str, Path] = {}  # during an export: those of the bundle that this one will replace
+        self.earlier: dict[str, Earlier] = {}  # by graph, while this bundle is exported in place of another
         try:
             self.options = Options.from_json(bundle.manifest.options)
         except (KeyError, TypeError) as error:

@@ -26,7 +26,7 @@ from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
-from cosyexport.commands.reuse import earlier_graphs, keep_engines, keep_exports, open_previous, unchanged_networks
+from cosyexport.commands.reuse import earlier_files, keep_engines, keep_exports, open_previous, unchanged_networks
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
 from cosyexport.jobs import run_jobs, workers_started_ahead
@@ -135,7 +135,7 @@ def finish_export(contents: Contents, only: Collection[str] | None = None) -> No
 
 def _take_over(old: Contents, new: Contents, networks: Collection[str]) -> None:
     keep_exports(old, new, networks)
-    new.earlier_graphs = earlier_graphs(old, new)
+    new.earlier = earlier_files(old, new)
     # From the same weights, another exporter or other cases may well give the same graph, whose plans are then good.
     files = old.bundle.manifest.files.items() & new.bundle.manifest.files.items()
     same = {name for name, _ in files}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from cosyexport.artifacts.contents import Contents, cases_file, weights_file
+from cosyexport.artifacts.contents import Contents, Earlier, cases_file, weights_file
 from cosyexport.artifacts.kinds.talker_folders import talker_parts
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
 from cosyexport.artifacts.registry import REGISTRY
@@ -18,6 +18,8 @@ from cosyexport.files import in_threads
 from cosyexport.profiles.estimator import PART as ESTIMATOR
 from cosyexport.profiles.estimator import estimator_files
 from cosyexport.profiles.prompt_encoders import PROMPT_ENCODERS, encoder_file
+from cosyexport.profiles.rungs import Rung
+from cosyexport.profiles.spec import GraphSpec
 from cosyexport.progress import log
 from cosyexport.runtime.text.lists.rows import Row
 from cosyexport.runtime.voices.frontend import TOKENIZER, VOICES
@@ -76,8 +78,8 @@ def keep_exports(old: Contents, new: Contents, networks: Collection[str]) -> Non
         log.info("Unchanged, and kept with their cases: %s.", ", ".join(kept))
 
 
-def earlier_graphs(old: Contents, new: Contents) -> dict[str, Path]:
-    """For the graphs that are still to be exported, the old files. New weights may fit into those without a trace."""
+def earlier_files(old: Contents, new: Contents) -> dict[str, Earlier]:
+    """For the graphs that are still to be exported."""
     if old.bundle.manifest.tools != new.bundle.manifest.tools:
         return {}
     found = {}
@@ -85,8 +87,19 @@ def earlier_graphs(old: Contents, new: Contents) -> dict[str, Path]:
         rung = new.ladder(spec)[0]
         files = [] if new.graph_files(spec, rung) else old.graph_files(spec, rung)
         if files and all(map(old.bundle.is_intact, files)) and not _has_failed(old, name):
-            found[name] = old.graph(spec, rung)
+            found[name] = Earlier(old.graph(spec, rung), _passed_plans(old, spec, rung))
     return found
+
+
+def _passed_plans(old: Contents, spec: GraphSpec, rung: Rung) -> dict[str, Path]:
+    wanted = rung.name, spec.profile_hash, old.digest(old.graph_files(spec, rung))
+    plans: dict[str, Path] = {}
+    for file in (file for file in _verdict_files(old) if file.stem == spec.name):
+        verdict = read_verdict(old.bundle, str(file))
+        if verdict and verdict.passed and (verdict.rung, verdict.profile_sha256, verdict.graph_sha256) == wanted:
+            plan = f"{file.parent}/{verdict.plan}"
+            plans |= {file.parent.name: old.bundle.path(plan)} if old.bundle.is_intact(plan) else {}
+    return plans
 
 
 def keep_engines(old: Contents, new: Contents) -> None:

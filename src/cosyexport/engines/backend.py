@@ -80,6 +80,10 @@ class Backend(Protocol):
         A builder that times kernels reads `timing_cache` if it exists, and writes it.
         """
 
+    def refit(self, spec: GraphSpec, earlier: Path, graph: Path, plan: Path) -> bool:
+        """Whether it could write `plan` from `earlier`, its plan of the same graph with other weights."""
+        return False
+
     def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> BackendRunner: ...
 
     def polygraphy_command(self, file: str, profile: int) -> str:

@@ -86,6 +86,7 @@ class GraphSpec:
     blocks: tuple[str, ...] = ()  # modules of that network whose outputs keep their names in the graph
     fused_attention: bool = False  # whether an engine may keep its fp16 scores in float32, inside one kernel
     specialized: bool = False  # whether kernels compiled for one shape pay for their compilation
+    refittable: bool = False  # whether fine-tunes replace its weights so often that its plan should take new ones
 
     def rung(self, name: str) -> Rung:
         return next(rung for rung in self.ladder if rung.name == name)

@@ -19,6 +19,7 @@ from cosyexport.artifacts.verdict import Candidate, Fingerprint, Verdict
 from cosyexport.engines.backend import CPU, PLAIN, Backend, BackendRunner, RunOptions
 from cosyexport.engines.runner import Runner, own_stream
 from cosyexport.errors import CosyExportError
+from cosyexport.exporters.onnx.write import has_same_nodes
 from cosyexport.jobs import Job
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
@@ -46,7 +47,8 @@ def graph_exports(contents: Contents) -> dict[str, Job]:
     for name, spec in contents.specs.items():
         if not contents.graph_files(spec, first := contents.ladder(spec)[0]):
             gigabytes = spec.memory.gigabytes(contents.gigabytes(spec.weights))
-            export = partial(export_rung, contents, name, first, contents.earlier_graphs.get(name))
+            earlier = contents.earlier.get(name)
+            export = partial(export_rung, contents, name, first, earlier.graph if earlier else None)
             jobs[name] = Job(f"The export of the {name} graph", export, gigabytes)
     return jobs
 
@@ -59,6 +61,7 @@ class Engine(OnBackend):
         self.spec = spec
         self.gigabytes = spec.memory.gigabytes(self.weights_gb(), backend.device == CPU, compiling=backend.specializes)
         self._stem = f"engines/{backend.key}/{spec.name}"
+        self._replaced = contents.earlier.get(spec.name)  # a job's own copy of `contents` has only what is on disk
 
     def weights_gb(self) -> float:
         return self.contents.gigabytes(self.spec.weights)
@@ -134,8 +137,14 @@ class Engine(OnBackend):
             plan.parent.mkdir(parents=True)
             if bundle.is_intact(timing_cache):
                 shutil.copyfile(bundle.path(timing_cache), scratch / timing_cache)
-            if self.backend.build(self.spec, graph, plan, scratch / timing_cache) == plan:
+            if self._refit(graph, plan) or self.backend.build(self.spec, graph, plan, scratch / timing_cache) == plan:
                 self.write_as_built(candidate, plan)
+
+    def _refit(self, graph: Path, plan: Path) -> bool:
+        old = self._replaced
+        if old is None or self.backend.key not in old.plans or not has_same_nodes(old.graph, graph):
+            return False
+        return self.backend.refit(self.spec, old.plans[self.backend.key], graph, plan)
 
     def _plan_is_current(self, earlier: Verdict) -> bool:
         bundle = self.contents.bundle

@@ -15,11 +15,12 @@ from cosyexport.engines.runner import EngineError, memory_errors
 from cosyexport.engines.tensorrt import support
 from cosyexport.engines.tensorrt.build import build_plan, try_smallest_engine
 from cosyexport.engines.tensorrt.library import RTX_SWITCH, is_rtx, library_name, version
+from cosyexport.engines.tensorrt.refit import refit_plan
 from cosyexport.engines.tensorrt.runner import TrtRunner
 from cosyexport.errors import MachineError
 from cosyexport.profiles.rungs import Rung
 from cosyexport.profiles.spec import GraphSpec
-from cosyexport.progress import step
+from cosyexport.progress import log, step
 
 FIRST_TO_FUSE_UPCAST_ATTENTION = 11, 3
 
@@ -55,6 +56,17 @@ class TensorRt(Backend):
         with step(f"Building the engine of {graph.name}"), memory_errors(), torch.cuda.device(self.device):
             build_plan(spec, graph, plan, timing_cache)
         return plan
+
+    def refit(self, spec: GraphSpec, earlier: Path, graph: Path, plan: Path) -> bool:
+        if not (spec.refittable and is_rtx()):
+            return False
+        try:
+            with step(f"Refitting the engine of {graph.name}"), memory_errors(), torch.cuda.device(self.device):
+                refit_plan(earlier, graph, plan)
+        except EngineError as error:
+            log.info("%s. It is built anew.", str(error).rstrip("."))
+            return False
+        return True
 
     def open(self, spec: GraphSpec, rung: Rung, file: Path, options: RunOptions = PLAIN) -> TrtRunner:
         _require_match(self.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 
 from cosyexport.engines.tensorrt.library import failure, is_rtx, logger, tensorrt
+from cosyexport.engines.tensorrt.refit import weights_of
 from cosyexport.profiles.rungs import Capability
 from cosyexport.profiles.spec import Axis, GraphSpec
 
@@ -35,7 +36,9 @@ def build_plan(
                 if any(isinstance(size, Axis) for size in tensor.shape):
                     profiles[-1].add(tensor.name, *(tensor.sized(sizes) for sizes in profile.corners()))
         parsed = polygraphy.network_from_onnx_path(str(graph), strongly_typed=True)
-        serialized = _serialize(polygraphy, parsed, profiles, timing_cache, card)
+        # Refitting needs a GPU even at the build, and classic TensorRT 11.3 may drop a refittable product's bias.
+        refittable = weights_of(graph) if is_rtx() and card is None and spec.refittable else {}
+        serialized = _serialize(polygraphy, parsed, profiles, timing_cache, card, refittable)
     plan.parent.mkdir(parents=True, exist_ok=True)
     plan.write_bytes(serialized)
 
@@ -70,13 +73,21 @@ def _polygraphy(what: str) -> Iterator[Any]:
 
 
 def _serialize(
-    polygraphy: Any, parsed: Sequence[Any], profiles: list[Any], timing_cache: Path | None, card: Capability | None
+    polygraphy: Any,
+    parsed: Sequence[Any],
+    profiles: list[Any],
+    timing_cache: Path | None,
+    card: Capability | None,
+    refittable: Iterable[str] = (),
 ) -> Any:
-    """`parsed` starts with a builder and its network."""
+    """`parsed` starts with a builder and its network. `refittable` names the weights that may be replaced later."""
     trt = tensorrt()
     config = polygraphy.create_config(*parsed[:2], profiles=profiles)
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0  # side streams gain these graphs nothing, and cost memory
+    for name in refittable:
+        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
+        parsed[1].mark_weights_refittable(name)
     if is_rtx():  # it times nothing, and so leaves the GPU alone
         target = "CURRENT" if card is None else "SM{}{}".format(*card)
         config.num_compute_capabilities = 1

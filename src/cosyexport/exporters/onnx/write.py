@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,12 @@ def write_onnx(
         model.metadata_props[FORM] = form
     path.parent.mkdir(parents=True, exist_ok=True)
     ir.save(model, path, external_data=None if one_file else path.name + ".data", size_threshold_bytes=4096)
+
+
+def has_same_nodes(graph: Path, other: Path) -> bool:
+    """Whether two graphs of this exporter were traced from the same form, and came out with the same nodes."""
+    one, two = (onnx.load(path, load_external_data=False) for path in (graph, other))
+    return one.metadata_props == two.metadata_props and one.graph.node == two.graph.node
 
 
 def _with_new_weights(model: ir.Model, module: nn.Module, form: str) -> ir.Model | None:

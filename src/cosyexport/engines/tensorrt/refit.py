@@ -1,0 +1,40 @@
+"""Put new weights into a plan, in place of building it again."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from cosyexport.engines.tensorrt.library import failure, logger, tensorrt
+
+
+def weights_of(graph: Path) -> dict[str, ir.TensorProtocol]:
+    """Scalars and integers are left out: they follow from the graph's form, and the builder gains by knowing them."""
+    tensors = {name: value.const_value for name, value in ir.load(graph).graph.initializers.items()}
+    return {name: t for name, t in tensors.items() if t is not None and t.dtype.is_floating_point() and t.size > 1}
+
+
+def refit_plan(earlier: Path, graph: Path, plan: Path) -> None:
+    """`earlier` is the refittable plan of a graph that differs from `graph` only in its weights' values."""
+    trt = tensorrt()
+    logger().clear()
+    runtime = trt.Runtime(logger())
+    engine = runtime.deserialize_cuda_engine(earlier.read_bytes())
+    refitter = None
+    try:
+        if engine is None:
+            raise failure(f"load {earlier.name}")
+        refitter = trt.Refitter(engine, logger())  # `engine.refittable` is false where single weights are marked
+        arrays = {name: tensor.numpy() for name, tensor in weights_of(graph).items()}  # TensorRT keeps no copy
+        for name, array in arrays.items():
+            weights = trt.Weights(refitter.get_weights_prototype(name).dtype, array.ctypes.data, array.size)
+            if not refitter.set_named_weights(name, weights):
+                raise failure(f"refit {name} of {earlier.name}")
+        if not refitter.refit_cuda_engine():
+            raise failure(f"refit {earlier.name}")
+        config = engine.create_serialization_config()
+        config.set_flag(trt.SerializationFlag.INCLUDE_REFIT)  # for the next fine-tune
+        plan.write_bytes(engine.serialize_with_config(config))
+    finally:
+        del refitter, engine  # each before what it was made from
