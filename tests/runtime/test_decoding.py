@@ -121,6 +121,12 @@ def test_a_wav_is_read_past_the_length_in_its_header(stated, in_both_places):
     assert np.array_equal(read_audio(bytes(data))[0], read_audio(written("WAV"))[0])
 
 
+def test_a_title_need_not_be_utf8():
+    title = "录音机一".encode("gbk")
+    data = written("WAV") + b"LIST\x14\0\0\0INFOINAM\x08\0\0\0" + title
+    assert seconds(data[:4] + (len(data) - 8).to_bytes(4, "little") + data[8:]) == SECONDS
+
+
 @pytest.mark.parametrize("tag", [b"ID3\3\0\0\0\0\x7f\x7f", b"_PMX\xff\x3f\0\0"])
 def test_a_tag_after_a_wav_is_not_taken_for_sound(tag):
     assert seconds(written("WAV") + tag + bytes(16383)) == SECONDS

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Generator, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -121,7 +121,9 @@ def _frames(file: IO[bytes]) -> Iterator[av.AudioFrame]:
 
     options = _OPTIONS | {"ignore_length": str(int(_outgrew_its_header(file)))}
     is_cut_short = _is_cut_short(file)
-    with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+    # Tags are often not UTF-8. PyAV 19, which needs Python 3.12, reads them anyway and has dropped this argument.
+    any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    with av.open(file, "r", options=options, **any_tags) as container:
         if not container.streams.audio:
             raise CosyExportError("has no sound track. Use a recording of speech.")
         yield from _sound_track(container, is_cut_short)
