@@ -20,11 +20,11 @@ from bundle_samples import (
     write_files,
 )
 
-from cosyexport.bundle import manifest
+from cosyexport.bundle import journal, manifest
 from cosyexport.bundle.staging import stage_bundle
 from cosyexport.bundle.store import Bundle
 from cosyexport.errors import CosyExportError
-from cosyexport.files import files_in
+from cosyexport.files import files_in, sha256_of
 from cosyexport.progress import log
 
 GRAPH = "graphs/flow.fp16.onnx"
@@ -133,6 +133,18 @@ def test_adding_removing_and_linking(root, tmp_path):
     assert contents(Bundle.open(other.root)) == FILES | {"engines/k/flow.plan": b"plan"}
 
 
+@pytest.mark.parametrize("can_link", [True, False])
+def test_only_a_copy_is_hashed_again(root, tmp_path, monkeypatch, can_link):
+    other, hashed = export(tmp_path / "other"), []
+    add(bundle := Bundle.open(root), NEW)
+    monkeypatch.setattr(journal, "sha256_of", lambda path: hashed.append(path.name) or sha256_of(path))
+    if not can_link:
+        monkeypatch.setattr(os, "link", lambda *_: (root / "on another disk").stat())
+    other.link_from(bundle, ["engines"])
+    assert hashed == ([] if can_link else ["flow.plan"])
+    assert contents(Bundle.open(other.root)) == FILES | {"engines/k/flow.plan": b"plan"}
+
+
 @pytest.mark.parametrize("relative", ["graphs", f"{GRAPH}/inside", "manifest.json"])
 def test_a_name_that_cannot_be_placed_changes_nothing(root, relative):
     with pytest.raises(CosyExportError):
@@ -235,6 +247,19 @@ def test_the_lock_says_that_it_waits_and_then_reloads(root, monkeypatch):
         assert bundle.has("reports/a.json")
     finish(child)
     assert len(warnings) == 1 and "Waiting for another process" in warnings[0]
+
+
+def test_a_brief_wait_is_not_worth_a_warning(root, caplog):
+    code = """
+        with (bundle := Bundle.open(sys.argv[1])).locked():
+            print(flush=True), __import__("time").sleep(0.2)
+            bundle.write_json("reports/a.json", 1)
+    """
+    bundle, child = Bundle.open(root), start(code, root)
+    child.stdout.readline()
+    with bundle.locked():
+        assert bundle.has("reports/a.json") and not caplog.messages
+    finish(child)
 
 
 def test_threads_add_while_the_lock_is_held(root):

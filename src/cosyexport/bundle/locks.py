@@ -20,6 +20,7 @@ from cosyexport.progress import log
 
 OWNER = "owner.lock"
 SETTLING_S = 60
+QUIET_WAIT_S = 2  # the parallel jobs of one command wait for each other all the time, but briefly
 FolderId = tuple[int, int]
 
 
@@ -46,7 +47,7 @@ class BundleLock:
         with self._counting:
             state_folder(self._root)
             try:
-                self._file.acquire(timeout=0)
+                self._file.acquire(timeout=QUIET_WAIT_S)
             except Timeout:
                 log.warning("Waiting for another process that is writing to %s ...", self._root)
                 self._file.acquire()

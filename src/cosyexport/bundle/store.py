@@ -181,9 +181,14 @@ class Bundle:
         prefixes = _names(relatives)
         for prefix in prefixes:
             other.path(prefix)
-        with self.adding() as scratch:
-            for relative in other.manifest.under(*prefixes):
+        entries = other.manifest.under(*prefixes)
+        with self._change() as change:
+            scratch = change / journal.FILES
+            for relative in entries:
                 link_or_copy(other.root / relative, scratch / relative)
+            # A link is the very file that was just checked, so its gigabytes need no second hashing.
+            copies = [relative for relative in entries if not (scratch / relative).samefile(other.root / relative)]
+            self._commit(change, entries | journal.seal(scratch, copies))
 
     @contextmanager
     def _change(self) -> Iterator[Path]:

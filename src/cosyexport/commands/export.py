@@ -26,7 +26,7 @@ from cosyexport.checkpoint.config.dims_json import dims_to_json
 from cosyexport.checkpoint.config.read_flow import EULER_STEPS
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
-from cosyexport.commands.reuse import earlier_files, keep_engines, keep_exports, open_previous, unchanged_networks
+from cosyexport.commands.reuse import checking_previous, earlier_files, keep_engines, keep_exports, unchanged_networks
 from cosyexport.errors import CosyExportError
 from cosyexport.files import real_folder
 from cosyexport.jobs import run_jobs, workers_started_ahead
@@ -69,9 +69,9 @@ def exporting(export: Export) -> Iterator[Contents]:
         workers_started_ahead(),
         stage_bundle(export.destination, _source(checkpoint), export.options.to_json(), exporter_versions()) as bundle,
     ):
-        _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
+        with checking_previous(export.destination) as old:
+            _copy_checkpoint(checkpoint, bundle, "runtime" in export.options.parts)
         contents = Contents(bundle)
-        old = open_previous(export.destination)
         unchanged = unchanged_networks(old, contents, rows)
         kept = make_cases(contents, rows, export.device, old, unchanged, is_trained=not checkpoint.has_standin_talker)
         _tell_of_talker(checkpoint, contents)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from cosyexport.artifacts.contents import Contents, Earlier, cases_file, weights_file
@@ -31,11 +32,16 @@ BUILD_CACHES = ".timing", ".kernels"
 ENCODER_FILES = {name: f"frontend/{encoder_file(spec)}" for name, spec in PROMPT_ENCODERS.items()}
 
 
-def open_previous(destination: Path) -> Contents | None:
-    try:
-        return Contents.open(destination)
-    except CosyExportError:
-        return None  # staging the new bundle says why, if the folder is in the way
+@contextmanager
+def checking_previous(destination: Path) -> Iterator[Contents | None]:
+    """The bundle that is there. The files that may be kept are hashed while the block runs, and not after it."""
+    old = None
+    with ThreadPoolExecutor(1) as pool:
+        with suppress(CosyExportError):  # staging the new bundle says why, if the folder is in the way
+            old = Contents.open(destination)
+            files = sorted(old.bundle.manifest.under("graphs", "engines", ESTIMATOR))
+            pool.submit(in_threads, old.bundle.is_intact, files)
+        yield old
 
 
 def unchanged_networks(old: Contents | None, new: Contents, rows: Sequence[Row]) -> list[str]:
