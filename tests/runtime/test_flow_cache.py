@@ -178,6 +178,12 @@ def test_the_head_start_changes_when_audio_comes_and_not_what_it_is(cached, unca
     assert error(np.concatenate(early), np.concatenate(plain)) < 1e-2
 
 
+def test_a_busy_machine_gives_no_head_start(cached, uncached, golden, monkeypatch):
+    monkeypatch.setattr(cached._pipeline, "_backlog", lambda: 2)
+    busy, plain = (tts.stream(TEXT, flow_voice(golden, 43), seed=0, **exactly(70)) for tts in (cached, uncached))
+    assert list(map(len, busy)) == list(map(len, plain))
+
+
 def test_cosyvoice2_has_the_cache_too(cosyvoice2_bundle, golden2):
     with Synthesizer.load(cosyvoice2_bundle, "onnxruntime", "cpu") as tts:
         voice = flow_voice(golden2, 40)

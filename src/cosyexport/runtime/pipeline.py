@@ -27,6 +27,7 @@ from cosyexport.runtime.text.prompts import Prompt
 from cosyexport.runtime.voices.voice import Voice
 
 HEAD_START_SAFETY = 2.0  # how many times over a head start must cover the wait for the next chunk
+BUSY_JOBS = 2  # with this many under way, the extra window of a head start costs the others too much
 
 Plan = Callable[[Read], Iterator[Window]]
 
@@ -73,9 +74,8 @@ class Pipeline:
         self.vocoder_worker.close()
 
     def planner(self, voice: Voice) -> Planner:
-        return Planner(
-            self.dims.flow, self._max_frames, len(voice.tokens), head_start=self.flow_worker.cache.capacity > 0
-        )
+        head_start = self.flow_worker.cache.capacity > 0 and self._backlog() < BUSY_JOBS
+        return Planner(self.dims.flow, self._max_frames, len(voice.tokens), head_start)
 
     def token_readers(self, prompts: Iterable[Prompt], sampling: Sampling, request: Request) -> Generator[Read]:
         """One for each piece of the text."""

@@ -24,6 +24,8 @@ from cosyexport.runtime.cuda_graphs import CudaGraphs, joined, release_cached_me
 from cosyexport.runtime.worker import Worker
 
 RETRY_S = 0.005  # while every job must wait for the listeners' sake
+FULL_BATCH_JOBS = 12
+GATHER_S = 0.02  # the longest wait for a fuller batch
 
 
 class FlowScheduler(Worker[Render]):
@@ -40,6 +42,7 @@ class FlowScheduler(Worker[Render]):
         self._vocoding = vocoding
         self._vocoder_s = 0.0  # how much of its time has been counted
         self._deadlines = Deadlines()
+        self._has_gathered = False
         self._estimator = plain = runners["flow"]
         graphs = CudaGraphs(all(runner.capturable for runner in runners.values() if runner.spec.stage == "flow"))
         # A hit and a miss run at different shapes, and so may round differently.
@@ -64,6 +67,8 @@ class FlowScheduler(Worker[Render]):
 
     def advance(self) -> None:
         self.jobs = [job for job in self.jobs if not job.result.done()]
+        if self._gather():
+            return  # to take in the jobs that came meanwhile
         start = time.monotonic()
         ordered, most_frames = self._deadlines.order(self.jobs, self._frames, start)
         if self._batch_invariant:
@@ -77,9 +82,22 @@ class FlowScheduler(Worker[Render]):
             self._deadlines.started(job, span.frames, start)
         isolated(self._solve, spans, lambda item: item[0])
         solved = [job for job, _ in spans if job.mel is not None]
+        if solved:
+            self._vocoding.idle.clear()
         self._vocoding.submit(*solved)
         self.jobs = [job for job in self.jobs if job not in solved and not job.result.done()]
         self._measure(sum(span.frames for _, span in spans), time.monotonic() - start)
+
+    def _gather(self) -> bool:
+        """Wait once before a thin batch, if the vocoder keeps the machine busy meanwhile.
+
+        Every batch reads all the weights at every step, so twice the jobs take far less than twice the time.
+        """
+        is_thin = len(self.jobs) < FULL_BATCH_JOBS and not self._batch_invariant
+        self._has_gathered = is_thin and not self._has_gathered and not self._vocoding.idle.is_set()
+        if self._has_gathered:
+            self._vocoding.idle.wait(GATHER_S)
+        return self._has_gathered
 
     def _frames(self, job: Render) -> int:
         return 0 if job.task is None else self._flow.uncached_frames(job.task)

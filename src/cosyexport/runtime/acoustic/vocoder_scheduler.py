@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,8 @@ class VocoderScheduler(Worker[Render]):
         stages = runners["pitch"], runners["source"], self._decoder
         self.vocoder = Vocoder(dims, *stages, CudaGraphs(all(runner.capturable for runner in stages)))
         self.busy_s = 0.0  # all the time that it has worked
+        self.idle = threading.Event()  # cleared by the flow when it hands over mel
+        self.idle.set()
 
     def warm_up(self) -> None:
         self.vocoder.warm_up(WARM_FRAMES, BATCH_FRAMES * 3 // 2)  # a batch within the limit may be padded beyond it
@@ -38,6 +41,8 @@ class VocoderScheduler(Worker[Render]):
             isolated(self._vocode, self._batch(frames), lambda job: job)
             self._next_windows()
         self.busy_s += time.monotonic() - start
+        if not self.jobs:
+            self.idle.set()
 
     def _take_mel(self, jobs: Sequence[Render]) -> None:
         for job in jobs:
