@@ -24,7 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core
     torch.set_num_threads(1)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import it before the package does
 os.environ["COSYEXPORT_JOBS"] = "0"  # in this process, because tests patch what the jobs call
-# pytest listens to each logger that does not propagate. With a listener on this one, tracing a graph takes far longer.
+# pytest listens to each logger that does not propagate. With a listener on this one, PyTorch prints each traced graph.
 trace_log = logging.getLogger("torch.__trace")
 trace_log.propagate = True
 trace_log.handlers.clear()
