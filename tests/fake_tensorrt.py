@@ -30,6 +30,7 @@ def show_gpu(monkeypatch, card=T4, cuda=13, free=8 * 2**30):
     for function, answer in answers.items():
         monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.version, "cuda", None)  # a CUDA build that is installed must not clash with that driver
     monkeypatch.setattr(backends, "run_one_kernel", lambda gpu: None)
     for module in (backends, backend):
         monkeypatch.setattr(module, "driver_cuda", lambda: cuda)
