@@ -20,7 +20,7 @@ def resolved(stage):
     versions = {}
     for command in re.findall(r"pip install ([^&\n]*)", stage):
         words = shlex.split(command.replace("/opt/cosyexport", "."))
-        options = ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_39", "--native-tls"]
+        options = ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_39", "--system-certs"]
         options += [word for word in words if word == "--no-deps"]
         done = subprocess.run(
             [find_uv_bin(), "pip", "compile", "-", *options],
