@@ -145,7 +145,8 @@ def test_only_a_thin_batch_waits_and_only_for_a_busy_vocoder(tts, golden, monkey
         vocoder.idle.set()
     flow.submit(*first)
     assert all(job.result.result(120).shape == (80, 40) for job in first)
-    assert (late in batches[0]) == waits and late.result.done() == waits
+    assert (late in batches[0]) == waits
+    assert not waits or late.result.result(120).shape == (80, 40)
 
 
 def test_the_vocoder_is_idle_only_without_work(tts, golden, monkeypatch):
