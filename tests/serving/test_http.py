@@ -161,8 +161,9 @@ def test_aac_decodes_to_the_speech_and_comes_as_it_is_made(rate):
     wave = soxr.resample(wave, own_rate, rate)
     parts = encoded(np.array_split(wave, 3), "aac", rate, live=True)
     with av.open(io.BytesIO(b"".join(parts))) as container:
-        assert container.streams.audio[0].rate == rate
-        audio = np.concatenate([frame.to_ndarray()[0] for frame in container.decode()])
+        frames = list(container.decode())
+    assert {frame.sample_rate for frame in frames} == {rate}
+    audio = np.concatenate([frame.to_ndarray()[0] for frame in frames])
     delay = 1024  # the codec's
     assert len(parts) == 4 and np.corrcoef(audio[delay : delay + len(wave)], wave)[0, 1] > 0.9
 

@@ -105,6 +105,7 @@ class _AacEncoder:
         import av
 
         self._frame_of = av.AudioFrame.from_ndarray
+        self._rate = rate
         self._file = _Tail()
         self._container = av.open(self._file, "w", "adts", container_options={"flush_packets": "1"})
         self._stream = self._container.add_stream("aac", rate, layout="mono", bit_rate=AAC_BITS_PER_SAMPLE * rate)
@@ -112,7 +113,7 @@ class _AacEncoder:
 
     def write(self, chunk: np.ndarray) -> bytes:
         frame = self._frame_of(chunk[None], "fltp", "mono")
-        frame.sample_rate = self._stream.rate
+        frame.sample_rate = self._rate
         self._container.mux(self._stream.encode(frame))
         return self._file.take()
 
