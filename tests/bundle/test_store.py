@@ -251,8 +251,9 @@ def test_the_lock_says_that_it_waits_and_then_reloads(root, monkeypatch):
 
 def test_a_brief_wait_is_not_worth_a_warning(root, caplog):
     code = """
+        import time
         with (bundle := Bundle.open(sys.argv[1])).locked():
-            print(flush=True), __import__("time").sleep(0.2)
+            print(flush=True), time.sleep(0.2)
             bundle.write_json("reports/a.json", 1)
     """
     bundle, child = Bundle.open(root), start(code, root)

@@ -111,25 +111,23 @@ def test_batch_invariant_tokens_are_equal_where_a_result_depends_on_its_row(fp32
         assert len(worker._batches) == 16
 
 
+def flow_job(tts, golden, tokens=20, live=False):
+    window = Window(0, 0, tokens, tokens, [5] * tokens, True, True)
+    return Render(Playback(live=live), FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 0)), window, False))
+
+
 def test_first_chunks_go_first(tts, golden):
     order, held = [], threading.Event()
     tts._pipeline.flow_worker.call(held.wait)
     jobs = {}
     for name, tokens in ("offline", 20), ("later", 220), ("first", 90):
-        playback = Playback(live=name != "offline")
+        jobs[name] = flow_job(tts, golden, tokens, live=name != "offline")
         if name == "later":
-            playback.played(1.0)
-        window = Window(0, 0, tokens, tokens, [5] * tokens, True, True)
-        jobs[name] = Render(playback, FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 0)), window, False))
+            jobs[name].playback.played(1.0)
         jobs[name].result.add_done_callback(lambda _, name=name: order.append(name))
     tts._pipeline.flow_worker.submit(*jobs.values())
     held.set()
     assert eventually(lambda: len(order) == 3) and order.index("first") < order.index("later")
-
-
-def flow_job(tts, golden):
-    window = Window(0, 0, 20, 20, [5] * 20, True, True)
-    return Render(Playback(live=False), FlowTask(tts._dims.flow, FlowStream(flow_voice(golden, 0)), window, False))
 
 
 @pytest.mark.parametrize(("jobs", "is_vocoding", "waits"), [(2, True, True), (2, False, False), (12, True, False)])
