@@ -4,6 +4,8 @@ The full-size golden files are too slow for CI. To check them too, name their fo
 """
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -116,3 +118,17 @@ def test_a_frame_of_audio_reads_nothing_outside_its_stated_context(model):
     mel[:, :, : frame - left] = mel[:, :, frame + right + 1 :] = torch.nan  # NaN reaches all that depends on it
     assert audio(mel).isfinite().all()
     assert left <= 40 and right <= (8 if reference.dims.vocoder.causal else 24)
+
+
+def test_loading_does_not_import_pytorchs_compiler(tiny_folder, tiny2_folder):
+    """That takes seconds, in every export and at every start of the fused kernels."""
+    script = """
+import sys
+from cosyexport.checkpoint.source import open_checkpoint
+from cosyexport.models.reference import Reference
+for checkpoint in map(open_checkpoint, sys.argv[1:]):
+    reference = Reference(checkpoint.dims, checkpoint.weights)
+    reference.talker, reference.flow, reference.hift
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tiny_folder, tiny2_folder], text=True) == "False\n"

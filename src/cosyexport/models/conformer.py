@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cosyexport.checkpoint.config.dims import ConformerDims, FlowDims
 from cosyexport.checkpoint.shapes import ENCODER_CAUSAL_KERNEL
-from cosyexport.models.layers import PaddedConv
+from cosyexport.models.layers import Embedding, PaddedConv
 
 BLOCK_NORM_EPS = 1e-12
 
@@ -83,9 +83,11 @@ class Stack(nn.Module):
 class ConformerEncoder(nn.Module):
     def __init__(self, dims: FlowDims, conformer: ConformerDims, bins: int) -> None:
         super().__init__()
-        sizes, width = dims.encoder, dims.encoder.width
+        sizes = dims.encoder
+        width = sizes.width
         self.frames_per_token = dims.frames_per_token
-        self.embedding, self.speaker = nn.Embedding(sizes.vocab, width), nn.Linear(dims.speaker_size, bins)
+        self.embedding = Embedding(sizes.vocab, width)
+        self.speaker = nn.Linear(dims.speaker_size, bins)
         self.look_ahead = PaddedConv(width, sizes.lookahead_width, sizes.lookahead + 1, ahead=sizes.lookahead)
         self.look_behind = PaddedConv(sizes.lookahead_width, width, ENCODER_CAUSAL_KERNEL)
         self.over_tokens = Stack(conformer, width, conformer.token_blocks)

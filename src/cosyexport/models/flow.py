@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cosyexport.checkpoint.config.dims import DiTDims, FlowDims, ModelDims
 from cosyexport.checkpoint.shapes import UNET_KERNEL
 from cosyexport.models import conformer, dit, unet
-from cosyexport.models.layers import PaddedConv, load_network, time_features
+from cosyexport.models.layers import Embedding, PaddedConv, load_network, time_features
 
 NOISE_FRAMES = 15000
 
@@ -61,7 +61,7 @@ class TokenEncoder(nn.Module):
         super().__init__()
         sizes = dims.encoder
         self.frames_per_token = dims.frames_per_token
-        self.embedding = nn.Embedding(sizes.vocab, sizes.width)
+        self.embedding = Embedding(sizes.vocab, sizes.width)
         self.look_ahead = PaddedConv(sizes.width, sizes.lookahead_width, sizes.lookahead + 1, ahead=sizes.lookahead)
         self.look_behind = PaddedConv(sizes.lookahead_width, sizes.width, 3)
         self.speaker = nn.Linear(dims.speaker_size, bins)

@@ -22,6 +22,13 @@ class Attend(nn.Module):
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
 
 
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        # To draw normal values on the meta device, PyTorch imports its compiler, which takes seconds.
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
+
 def time_features(t: Tensor, size: int) -> Tensor:
     """(batch,) -> (batch, size)"""
     half = size // 2

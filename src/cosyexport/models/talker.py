@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cosyexport.checkpoint.config.dims import TalkerDims
 from cosyexport.checkpoint.shapes import MARKER_EMBEDDING
-from cosyexport.models.layers import Attend, load_network
+from cosyexport.models.layers import Attend, Embedding, load_network
 
 KeysValues = tuple[Tensor, Tensor]  # (batch, kv_heads, length, head_dim) each
 
@@ -79,8 +79,8 @@ class Talker(nn.Module):
     def __init__(self, dims: TalkerDims) -> None:
         super().__init__()
         self.dims = dims
-        self.text_embedding = nn.Embedding(dims.text_vocab, dims.width)
-        self.speech_embedding = nn.Embedding(dims.speech_rows, dims.width)
+        self.text_embedding = Embedding(dims.text_vocab, dims.width)
+        self.speech_embedding = Embedding(dims.speech_rows, dims.width)
         self.blocks = nn.ModuleList(TalkerBlock(dims) for _ in range(dims.layers))
         self.norm = nn.RMSNorm(dims.width, dims.norm_eps)
         self.head = nn.Linear(dims.width, dims.head_size, bias=dims.head_bias)
