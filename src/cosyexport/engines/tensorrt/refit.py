@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
 
 from cosyexport.engines.tensorrt.library import failure, logger, tensorrt
 
@@ -25,7 +26,11 @@ def refit_plan(earlier: Path, graph: Path, plan: Path) -> None:
     try:
         if engine is None:
             raise failure(f"load {earlier.name}")
-        refitter = trt.Refitter(engine, logger())  # `engine.refittable` is false where single weights are marked
+        try:  # `engine.refittable` does not tell: it is false where single weights are marked
+            refitter = trt.Refitter(engine, logger())
+        except TypeError:  # how the bindings refuse, as for a plan that the first release built
+            raise failure(f"refit {earlier.name}") from None
+        refitter.max_threads = torch.get_num_threads()  # one by default
         arrays = {name: tensor.numpy() for name, tensor in weights_of(graph).items()}  # TensorRT keeps no copy
         for name, array in arrays.items():
             weights = trt.Weights(refitter.get_weights_prototype(name).dtype, array.ctypes.data, array.size)
