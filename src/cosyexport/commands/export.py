@@ -6,6 +6,8 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import call
 from pathlib import Path
 
 import torch
@@ -28,7 +30,7 @@ from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.checkpoint.source import DEFAULT_MODEL, DEMO, HUGGING_FACE, Checkpoint, open_checkpoint
 from cosyexport.commands.reuse import checking_previous, earlier_files, keep_engines, keep_exports, unchanged_networks
 from cosyexport.errors import CosyExportError
-from cosyexport.files import real_folder
+from cosyexport.files import in_threads, real_folder
 from cosyexport.jobs import run_jobs, workers_started_ahead
 from cosyexport.models.talker import embedding_tables
 from cosyexport.progress import log, step
@@ -115,12 +117,12 @@ def _copy_checkpoint(checkpoint: Checkpoint, bundle: Bundle, with_embeddings: bo
     with step("Reading the checkpoint"), bundle.adding() as scratch:
         (scratch / CONFIG).parent.mkdir()
         (scratch / CONFIG).write_text(json.dumps(dims_to_json(checkpoint.dims), indent=1) + "\n", encoding="utf-8")
-        for network in NETWORKS:
-            save_file(weights := checkpoint.weights(network), scratch / weights_file(network))
-            if network == "llm" and with_embeddings:
-                (scratch / EMBEDDINGS).parent.mkdir()
-                save_file(embedding_tables(weights), scratch / EMBEDDINGS)
-        write_frontend(checkpoint, scratch / "frontend")
+        tensors = {weights_file(network): checkpoint.weights(network) for network in NETWORKS}
+        if with_embeddings:
+            (scratch / EMBEDDINGS).parent.mkdir()
+            tensors[EMBEDDINGS] = embedding_tables(tensors[weights_file("llm")])
+        writes = [partial(save_file, some, scratch / file) for file, some in tensors.items()]
+        in_threads(call, [*writes, partial(write_frontend, checkpoint, scratch / "frontend")])
         if checkpoint.name == DEMO and checkpoint.named_voices is None:
             voice = Frontend(scratch / "frontend", checkpoint.dims).voice(RECORDING, TRANSCRIPT)
             write_named_voices({DEMO: voice}, scratch / "frontend" / VOICES)
