@@ -82,8 +82,6 @@ class FlowScheduler(Worker[Render]):
             self._deadlines.started(job, span.frames, start)
         isolated(self._solve, spans, lambda item: item[0])
         solved = [job for job, _ in spans if job.mel is not None]
-        if solved:
-            self._vocoding.idle.clear()
         self._vocoding.submit(*solved)
         self.jobs = [job for job in self.jobs if job not in solved and not job.result.done()]
         self._measure(sum(span.frames for _, span in spans), time.monotonic() - start)

@@ -25,8 +25,13 @@ class VocoderScheduler(Worker[Render]):
         stages = runners["pitch"], runners["source"], self._decoder
         self.vocoder = Vocoder(dims, *stages, CudaGraphs(all(runner.capturable for runner in stages)))
         self.busy_s = 0.0  # all the time that it has worked
-        self.idle = threading.Event()  # cleared by the flow when it hands over mel
+        self.idle = threading.Event()  # set when it has finished the jobs at hand, even if more have just arrived
         self.idle.set()
+
+    def submit(self, *jobs: Render) -> None:
+        if jobs:
+            self.idle.clear()
+        super().submit(*jobs)
 
     def warm_up(self) -> None:
         self.vocoder.warm_up(WARM_FRAMES, BATCH_FRAMES * 3 // 2)  # a batch within the limit may be padded beyond it
