@@ -16,9 +16,12 @@ from talker_server import START_SECONDS, serving
 from voices import TEXT, error, exactly, flow_voice, recorded_voice, streamed_mel
 
 from cosyexport import Synthesizer
+from cosyexport.artifacts.catalog import runtime_artifacts
 from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.kinds.kernels import FusedKernels
 from cosyexport.benchmark.probes import has_released_size_encoders
 from cosyexport.checkpoint.standin.weights import uniform
+from cosyexport.engines.backends import available_backends
 from cosyexport.engines.onnx_runtime import has_cuda
 from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
@@ -47,6 +50,15 @@ def limit(tts):
 def at_once(work, count=16):
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(work, range(count)))
+
+
+@pytest.mark.parametrize("tts", ["auto"], indirect=True)
+def test_no_fused_kernels_have_fallen_back(tts):
+    """If they had, the other tests would pass on the engines."""
+    artifacts = runtime_artifacts(Contents.open(BUNDLE), available_backends()[0])
+    fitting = {kernels.name for kernels in artifacts if isinstance(kernels, FusedKernels) and not kernels.why_not()}
+    print(tts.precisions)
+    assert fitting == {name for name in tts.precisions if name.endswith("-fused")}
 
 
 @pytest.mark.skipif("COSYEXPORT_TEST_GPU_GOLDEN" not in os.environ, reason="needs the golden file")

@@ -2,6 +2,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import click
+import pytest
+
+from cosyexport.cli import main
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -23,3 +28,36 @@ def test_pip_runs_only_when_the_project_has_changed_or_it_failed(tmp_path):
     assert modules_run("first") == ["pytest"]
     assert modules_run("broken") == modules_run("broken") == ["pip"]
     assert modules_run("second") == ["pip", "pytest"]
+
+
+def run_gpu_script(folder, failing):
+    """With programs that only record their arguments, and fail where those hold `failing`."""
+    (folder / "bin").mkdir()
+    for name in ("cosyexport", "python"):
+        program = folder / "bin" / name
+        program.write_text(
+            f'#!/bin/sh\necho "{name} $*" >>"{folder}/calls"\n'
+            f'case "$*" in *"{failing}"*) exit 1;;\n'
+            "all*) mkdir -p bundle;; serve*) exec sleep 600;; *socket*) echo 8000;; esac\n"
+        )
+        program.chmod(0o755)
+    environment = {"PATH": f"{folder / 'bin'}:/usr/bin:/bin"}
+    done = subprocess.run([ROOT / "scripts/test-gpu", "out"], cwd=folder, env=environment, capture_output=True)
+    return done.returncode, (folder / "calls").read_text().splitlines()
+
+
+def test_the_gpu_script_uses_commands_and_options_that_exist(tmp_path):
+    status, calls = run_gpu_script(tmp_path, failing="nothing")
+    commands = [call.split()[1:] for call in calls if call.startswith("cosyexport")]
+    assert status == 0 and {"demo-model", "all", "bench"} <= {name for name, *_ in commands}
+    for name, *words in commands:
+        main.commands[name].make_parser(click.Context(main.commands[name])).parse_args(words)
+    assert all((ROOT / word).exists() for call in calls for word in call.split() if word.startswith("tests/"))
+
+
+@pytest.mark.parametrize(
+    ("failing", "test_runs"), [("torch.cuda", 0), ("-o bundle", 0), ("--url", 4), ("--hot", 3), ("pytest", 4)]
+)
+def test_a_failure_fails_the_gpu_script_and_stops_only_the_steps_that_need_it(tmp_path, failing, test_runs):
+    status, calls = run_gpu_script(tmp_path, failing)
+    assert status != 0 and sum("pytest" in call for call in calls) == test_runs
