@@ -33,12 +33,12 @@ def test_pip_runs_only_when_the_project_has_changed_or_it_failed(tmp_path):
 def run_gpu_script(folder, failing):
     """With programs that only record their arguments, and fail where those hold `failing`."""
     (folder / "bin").mkdir()
-    for name in ("cosyexport", "python"):
+    for name in ("cosyexport", "python", "cp"):
         program = folder / "bin" / name
         program.write_text(
             f'#!/bin/sh\necho "{name} $*" >>"{folder}/calls"\n'
             f'case "$*" in *"{failing}"*) exit 1;;\n'
-            "all*) mkdir -p bundle;; serve*) exec sleep 600;; *socket*) echo 8000;; esac\n"
+            "serve*) exec sleep 600;; *socket*) echo 8000;; esac\n"
         )
         program.chmod(0o755)
     environment = {"PATH": f"{folder / 'bin'}:/usr/bin:/bin"}
@@ -56,7 +56,8 @@ def test_the_gpu_script_uses_commands_and_options_that_exist(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("failing", "test_runs"), [("torch.cuda", 0), ("-o bundle", 0), ("--url", 4), ("--hot", 3), ("pytest", 4)]
+    ("failing", "test_runs"),
+    [("torch.cuda", 0), ("-o bundle", 0), ("-al bundle", 4), ("--url", 4), ("--hot", 3), ("pytest", 4)],
 )
 def test_a_failure_fails_the_gpu_script_and_stops_only_the_steps_that_need_it(tmp_path, failing, test_runs):
     status, calls = run_gpu_script(tmp_path, failing)
