@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import click
 from click.testing import CliRunner
 
 from cosyexport.cli import main
@@ -21,6 +22,12 @@ def refused(*arguments, status=2, **options):
     message = run(*arguments, status=status, **options).stderr
     assert message.count("Error: ") == 1
     return message
+
+
+def parse(name, *words):
+    """Raises for a command or an option that does not exist. Nothing is run."""
+    command = main.commands[name]
+    command.make_parser(click.Context(command)).parse_args(list(words))
 
 
 def start(*arguments, **options):

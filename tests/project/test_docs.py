@@ -7,11 +7,9 @@ import shlex
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import click
 import pytest
 from markdown_it import MarkdownIt
-
-from cosyexport.cli import main
+from user_commands import parse
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,9 +53,7 @@ def test_the_readme_lists_every_page():
 def test_examples_use_commands_and_options_that_exist(page):
     scripts = "".join(token.content for token in tokens(page) if token.type == "fence" and token.info == "sh")
     for line in re.findall(r"\bcosyexport +([a-z].*)", scripts.replace("\\\n", " ")):
-        name, *words = itertools.takewhile(lambda word: word not in ("|", "&&"), shlex.split(line, comments=True))
-        command = main.commands[name]
-        command.make_parser(click.Context(command)).parse_args(words)
+        parse(*itertools.takewhile(lambda word: word not in ("|", "&&"), shlex.split(line, comments=True)))
 
 
 def test_the_command_reference_is_current():

@@ -2,10 +2,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import click
 import pytest
-
-from cosyexport.cli import main
+from user_commands import parse
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,8 +48,8 @@ def test_the_gpu_script_uses_commands_and_options_that_exist(tmp_path):
     status, calls = run_gpu_script(tmp_path, failing="nothing")
     commands = [call.split()[1:] for call in calls if call.startswith("cosyexport")]
     assert status == 0 and {"demo-model", "all", "bench"} <= {name for name, *_ in commands}
-    for name, *words in commands:
-        main.commands[name].make_parser(click.Context(main.commands[name])).parse_args(words)
+    for command in commands:
+        parse(*command)
     assert all((ROOT / word).exists() for call in calls for word in call.split() if word.startswith("tests/"))
 
 
