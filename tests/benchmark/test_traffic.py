@@ -1,6 +1,6 @@
 import json
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,15 +55,13 @@ def test_no_recording_begins_like_another_in_any_load_or_run():
 @pytest.mark.parametrize("batch", [1, 8])
 def test_throughput_is_not_inflated_by_the_edges_of_the_window(batch):
     """The server answers `batch` requests every 50 ms at most, and the window is no multiple of that."""
-    places = threading.Semaphore(batch)
 
     def request(number):
-        with places:
-            time.sleep(0.05)
-        time.sleep(0.001)  # or this thread would take the place again before one that waits
+        server.submit(time.sleep, 0.05).result()
         yield 1.0
 
-    load = measure_sustained_load(request, "offline", concurrency=8, seconds=0.43)
+    with ThreadPoolExecutor(batch) as server:  # in order of arrival: in so short a window, one overtaking would show
+        load = measure_sustained_load(request, "offline", concurrency=8, seconds=0.43)
     assert 0.6 * batch / 0.05 < load.audio_per_s <= 1.03 * batch / 0.05
     assert load.first_audio_p50_ms >= 0.9 * 50 * 8 / batch
 
