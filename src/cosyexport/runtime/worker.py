@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from typing import Generic, Protocol, TypeVar
 
 import torch
@@ -95,20 +94,25 @@ class Worker(Generic[Job]):
             job.fail(error)
 
     def _serve(self) -> None:
-        if self._stream is not None:
-            torch.cuda.set_device(self.device)
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        try:
+            if self._stream is not None:
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
             while self._wait_for_jobs():
                 self._run_calls()
                 try:
                     self.advance()
-                except Exception as error:  # nobody may be left waiting, whatever went wrong
+                except Exception as error:
                     self.abandon(request_error(error))
             self.abandon(closed_error())
+        finally:  # nobody may be left waiting, even for a thread that has died
+            self.close()
+            for job in (*self.jobs, *self._arrivals):
+                job.fail(closed_error())
             for _, done in self._calls:
                 done.set_exception(closed_error())
-            if self._stream is not None:
-                self._stream.synchronize()
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def _run_calls(self) -> None:
         while self._calls:
