@@ -155,19 +155,16 @@ def saving(path: Path) -> Iterator[Path]:
             raise CosyExportError(f"{path} is a folder. Name a file in it.")
         target = Path(os.path.realpath(path)) if path.is_symlink() else path
         is_device = path.exists() and not path.is_file()
-    with _sending(path) if is_device else replacing(target) as temporary:
-        yield temporary
-        if not is_device:
+    if is_device:
+        with disk_errors(path), tempfile.NamedTemporaryFile() as draft:
+            yield Path(draft.name)
+            with disk_errors(path, only_writes=True), path.open("wb") as sink:
+                shutil.copyfileobj(draft, sink)
+    else:
+        with replacing(target) as temporary:
+            yield temporary
             with suppress(OSError):  # a new file, or a file system without permissions
                 shutil.copymode(path, temporary)
-
-
-@contextmanager
-def _sending(device: Path) -> Iterator[Path]:
-    with disk_errors(device), tempfile.NamedTemporaryFile() as draft:
-        yield Path(draft.name)
-        with disk_errors(device, only_writes=True), device.open("wb") as sink:
-            shutil.copyfileobj(draft, sink)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
