@@ -128,13 +128,13 @@ class Bundle:
         if self.origin is None or not relatives:
             return
         wanted = {relative: self._entry(relative) for relative in relatives}
-        with self._change() as change:
-            self.origin.download(wanted, change / journal.FILES)
+        with self._change() as scratch:
+            self.origin.download(wanted, scratch)
             with self.locked(), self._lock.between_threads:
                 for relative, entry in wanted.items():
                     if self.manifest.files.get(relative) != entry:  # replaced or removed here in the meantime
-                        (change / journal.FILES / relative).unlink()
-                self._commit(change, {name: wanted[name] for name in files_in(change / journal.FILES)})
+                        (scratch / relative).unlink()
+                self._commit(scratch, {name: wanted[name] for name in files_in(scratch)})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -153,15 +153,14 @@ class Bundle:
     @contextmanager
     def adding(self) -> Iterator[Path]:
         """Yield an empty folder. What is written there joins the bundle in one commit, or not at all."""
-        with self._change() as change:
-            scratch = change / journal.FILES
+        with self._change() as scratch:
             yield scratch
-            self._commit(change, journal.seal(scratch, files_in(scratch)))
+            self._commit(scratch, journal.seal(scratch, files_in(scratch)))
 
     def remove(self, relatives: Iterable[str]) -> None:
         """Delete listed files, or all listed files in a folder."""
-        with self._change() as change:
-            self._commit(change, {}, _names(relatives))
+        with self._change() as scratch:
+            self._commit(scratch, {}, _names(relatives))
 
     def forget_deleted(self, prefix: str) -> None:
         """Take the files that someone has deleted off the manifest: for those that can be made again."""
@@ -182,13 +181,12 @@ class Bundle:
         for prefix in prefixes:
             other.path(prefix)
         entries = other.manifest.under(*prefixes)
-        with self._change() as change:
-            scratch = change / journal.FILES
+        with self._change() as scratch:
             for relative in entries:
                 link_or_copy(other.root / relative, scratch / relative)
             # A link is the very file that was just checked, so its gigabytes need no second hashing.
             copies = [relative for relative in entries if not (scratch / relative).samefile(other.root / relative)]
-            self._commit(change, entries | journal.seal(scratch, copies))
+            self._commit(scratch, entries | journal.seal(scratch, copies))
 
     @contextmanager
     def _change(self) -> Iterator[Path]:
@@ -197,17 +195,18 @@ class Bundle:
             raise CosyExportError(f"Cannot write to {self._shown_as}: it is read-only. Copy it to a writable place.")
         try:
             with disk_errors(self._shown_as), work_folder(state_folder(self.root), SCRATCH_PREFIX) as work:
-                (work / "change" / journal.FILES).mkdir(parents=True)
-                yield work / "change"
+                scratch = work / "change" / journal.FILES
+                scratch.mkdir(parents=True)
+                yield scratch
         except Exception:
             self._check_not_replaced()  # the scratch folder went with the old bundle: say that, not "no such file"
             raise
 
-    def _commit(self, change: Path, added: dict[str, Entry], prefixes: Iterable[str] = ()) -> None:
+    def _commit(self, scratch: Path, added: dict[str, Entry], prefixes: Iterable[str] = ()) -> None:
         with self.locked(), self._lock.between_threads:
             self._reload()
             manifest = self.manifest.changed(added, self.manifest.under(*prefixes))
-            journal.commit(self.root, change, manifest)
+            journal.commit(self.root, scratch.parent, manifest)
             self.manifest = manifest
             self._checked.update(added)
 
