@@ -94,7 +94,7 @@ def without_chunks(visible, rung, cached, mask=flow.prefix_mask):
 @pytest.mark.parametrize(
     ("fault", "case"),
     [
-        ((dit._Block, "_rotate", rotate_every_head), "long optimum"),
+        ((dit.Block, "_rotate", rotate_every_head), "long optimum"),
         ((flow, "prefix_mask", without_chunks), "chunk mask"),
     ],
 )

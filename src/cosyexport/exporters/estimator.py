@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.errors import CosyExportError
-from cosyexport.exporters.onnx.dit import DiTBody
+from cosyexport.exporters.onnx.dit import Block
 from cosyexport.exporters.onnx.flow import estimator_body
-from cosyexport.exporters.onnx.history import History, Past
+from cosyexport.exporters.onnx.history import History
 from cosyexport.exporters.onnx.layers import Convolution, Dense, additive_mask, frozen
 from cosyexport.exporters.onnx.unet import CausalTaps, UNetBody
 from cosyexport.exporters.onnx.write import write_onnx
@@ -71,37 +71,9 @@ class _Modulation(nn.Module):
         return torch.cat([layer(time) for layer in self.vectors], dim=1).float().view(len(t), -1, self.width)
 
 
-class _SkipsPadding(nn.Module):
-    """As in the original, attention adds nothing to a frame that the last frame cannot see."""
-
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(
-        self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor, past: Past
-    ) -> tuple[Tensor, Past]:
-        shift, scale, gate, *others = vectors
-        kept = (mask[:, 0, -1] == 0).float()[..., None]
-        return self.block(x, (shift, scale, gate * kept, *others), cos, sin, mask, past)
-
-
-def _honour_mask(body: DiTBody | UNetBody) -> None:
-    if isinstance(body, DiTBody):
-        for n, block in enumerate(list(body.blocks)):
-            body.blocks[n] = _SkipsPadding(block)
-    for conv in (module for module in body.modules() if isinstance(module, CausalTaps)):
-        conv.zeroes_unseen = True
-
-
 def _is_centred(peaks: Peaks, block: str) -> bool:
     scores, centred = (peaks[f"{block}.attend:{kind}"] for kind in ("scores", "centred"))
     return scores > max(COARSE_SCORE, centred)
-
-
-def _chunk_table(chunk_frames: int) -> Tensor:
-    """(TABLE_FRAMES, 1): each frame's chunk."""
-    return (torch.arange(TABLE_FRAMES) // chunk_frames).float()[:, None]
 
 
 class EstimatorGraph(nn.Module):
@@ -109,7 +81,7 @@ class EstimatorGraph(nn.Module):
 
     def __init__(self, estimator: Estimator, chunk_frames: int, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
-        self.chunks = frozen(_chunk_table(chunk_frames))
+        self.chunks = frozen((torch.arange(TABLE_FRAMES) // chunk_frames)[:, None])  # each frame's chunk
         self.modulation = _Modulation(estimator, rung, peaks)
         self.body = estimator_body(estimator, rung, peaks, TABLE_FRAMES)
         dims = estimator.dims
@@ -117,7 +89,9 @@ class EstimatorGraph(nn.Module):
         for name, block in zip(dims.block_names, self.body.blocks, strict=True):
             if _is_centred(peaks, name):
                 block.attention = "centred"  # type: ignore[assignment]
-        _honour_mask(self.body)
+        for module in self.body.modules():
+            if isinstance(module, Block | CausalTaps):
+                module.zeroes_unseen = True
         # A convolution, because TensorRT-RTX 1.4 miscompiles a DiT that ends in a Transpose.
         self.project_out = Convolution(last.weight.flatten(1)[..., None], last.bias, rung, (0, 0))
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cosyexport.checkpoint.shapes import POSITION_GROUPS, POSITION_KERNEL
 from cosyexport.exporters.onnx.history import History, Past, as_entries, continued, entries_like, with_past
 from cosyexport.exporters.onnx.layers import Dense, Norm, attend, dtype_of, frozen
 from cosyexport.exporters.onnx.repeated import Repeated
-from cosyexport.models.dit import NORM_EPS, POSITION_GROUPS, POSITION_KERNEL, DiT
+from cosyexport.models.dit import NORM_EPS, DiT
 from cosyexport.models.peaks import Peaks
 from cosyexport.profiles.rungs import Rung
 
@@ -25,13 +26,14 @@ class _ModulatedNorm(nn.Module):
         return self.norm(x) * (1 + scale) + shift
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     def __init__(self, block: nn.Module, heads: int, head_dim: int, rung: Rung, peaks: Peaks) -> None:
         super().__init__()
         self.heads = heads
         self.head_dim = head_dim
         self.dtype = dtype_of(rung)
         self.attention = rung.attention
+        self.zeroes_unseen = False  # only a drop-in file must treat padding as the original does
         self.modulate = _ModulatedNorm(len(block.get_parameter("o.weight")))
         self.qkv = Dense(block, ("q", "k", "v"), rung, peaks, self._rearrange)
         self.o, self.up, self.down = (Dense(block, (name,), rung, peaks) for name in ("o", "up", "down"))
@@ -51,6 +53,8 @@ class _Block(nn.Module):
         self, x: Tensor, vectors: tuple[Tensor, ...], cos: Tensor, sin: Tensor, mask: Tensor, past: Past
     ) -> tuple[Tensor, Past]:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = vectors
+        if self.zeroes_unseen:  # attention adds nothing to a frame that the last frame cannot see
+            gate = gate * (mask[:, 0, -1] == 0).float()[..., None]
         inner = self.heads * self.head_dim
         qkv = self.qkv(self.modulate(x, shift, scale)).view(mask.shape[0], mask.shape[2], 3 * inner)
         q, k, v = qkv.split([inner] * 3, dim=-1)
@@ -87,7 +91,7 @@ class DiTBody(nn.Module):
         self.cos = frozen(angles.cos())
         self.sin = frozen(angles.sin())
         blocks = (
-            _Block(b, dims.heads, dims.head_dim, rung, peaks.within(f"blocks.{n}")) for n, b in enumerate(dit.blocks)
+            Block(b, dims.heads, dims.head_dim, rung, peaks.within(f"blocks.{n}")) for n, b in enumerate(dit.blocks)
         )
         self.blocks = Repeated(
             blocks, outputs_like=lambda x, vectors, cos, sin, mask, past: (x, entries_like(past, mask))
