@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from cosyexport.checkpoint.config.dims import DiTDims
+from cosyexport.checkpoint.shapes import POSITION_GROUPS, POSITION_KERNEL, TIME_FEATURES
 from cosyexport.models.layers import Attend, PaddedConv, time_features
 
-TIME_FEATURES = 256
-POSITION_KERNEL = 31  # frames
-POSITION_GROUPS = 16
 NORM_EPS = 1e-6
 
 RENAMES = {

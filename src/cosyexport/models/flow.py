@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cosyexport.checkpoint.config.dims import DiTDims, FlowDims, ModelDims
-from cosyexport.checkpoint.shapes import UNET_KERNEL
+from cosyexport.checkpoint.shapes import POSITION_GROUPS, POSITION_KERNEL, UNET_KERNEL
 from cosyexport.models import conformer, dit, unet
 from cosyexport.models.layers import Embedding, PaddedConv, load_network, time_features
 
@@ -49,7 +49,7 @@ def estimator_products(dims: ModelDims, frames: int) -> int:
     width, inner = sizes.width, sizes.heads * sizes.head_dim
     block = width * (4 * inner + 2 * sizes.mlp_width) + 2 * frames * inner
     if isinstance(sizes, DiTDims):
-        around = 5 * bins + 2 * dit.POSITION_KERNEL * width // dit.POSITION_GROUPS
+        around = 5 * bins + 2 * POSITION_KERNEL * width // POSITION_GROUPS
     else:
         level_inputs = 4 * bins + (sizes.middle_levels + 2) * width
         around = (UNET_KERNEL + 1) * level_inputs + UNET_KERNEL * (sizes.middle_levels + 5) * width + bins
