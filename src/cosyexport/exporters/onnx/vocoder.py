@@ -83,9 +83,8 @@ class _Fourier(nn.Module):
         self.hop = dims.fft_hop
         analysis, synthesis, window = fourier_bases(dims)
         self.analysis = frozen(analysis[:, None])
-        behind = self.size // self.hop // 2 - 1
-        self.synthesis = Convolution(self._by_hop(synthesis), None, FP32_SPLIT, (behind, behind))
-        self.behind = behind
+        self.behind = self.size // self.hop // 2 - 1
+        self.synthesis = Convolution(self._by_hop(synthesis), None, FP32_SPLIT, (self.behind, self.behind))
         self.window_power = frozen(self._by_hop(window[None] ** 2)[:, 0].T)
 
     def _by_hop(self, frames: Tensor) -> Tensor:
