@@ -109,16 +109,14 @@ class Contents:
         with disk_errors(self.bundle.root):
             lock = FileLock(state_folder(self.bundle.root) / "engines.lock")
             try:
-                lock.acquire(timeout=1)
+                held = lock.acquire(timeout=1)
             except Timeout:
                 log.info("Waiting for another process that is building engines in %s ...", self.bundle.root)
-                lock.acquire()
-        try:
+                held = lock.acquire()
+        with held:
             self.reload()
             self.bundle.forget_deleted("engines")
             yield
-        finally:
-            lock.release()
 
     @cached_property
     def dims(self) -> ModelDims:
