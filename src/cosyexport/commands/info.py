@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from cosyexport.artifacts.contents import Contents
@@ -50,7 +49,7 @@ def describe_bundle(contents: Contents) -> dict[str, Any]:
         "limits": _limits(contents),
         "steps": {"count": contents.dims.flow.steps, "distance_from_ten": contents.distance_from_ten_steps()},
         "verdict": bundle.read_json(REPORT).get("verdict") if bundle.is_intact(REPORT) else None,
-        "sizes": {folder: _size(bundle, bundle.listed(folder)) for folder in folders},
+        "sizes": {folder: _size(bundle, folder) for folder in folders},
         "voices": sorted(find_named_voices(bundle.root / "frontend" / VOICES)),
         "engines": _engines(contents, backends),
         "this_machine": {"backend": str(backends[0]), "key": backends[0].key},
@@ -69,8 +68,8 @@ def _limits(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _size(bundle: Bundle, names: Iterable[str]) -> dict[str, int]:
-    sizes = {name: bundle.manifest.files[name].size for name in names}
+def _size(bundle: Bundle, folder: str) -> dict[str, int]:
+    sizes = {name: entry.size for name, entry in bundle.manifest.under(folder).items()}
     return {"bytes": sum(sizes.values()), "not_pulled": sum(sizes[name] for name in sizes if bundle.is_deferred(name))}
 
 
@@ -85,7 +84,7 @@ def _engines(contents: Contents, backends: list[Backend]) -> list[dict[str, Any]
         own = [verdict for name, verdict in verdicts.items() if name.split("/")[1] == key]
         about = {field: own[0].get(field) if own else None for field in ("device", "library")}
         graphs = {verdict["graph"]: _graph(contents, verdict, here.get(key)) for verdict in own}
-        size = _size(bundle, bundle.listed(f"engines/{key}"))
+        size = _size(bundle, f"engines/{key}")
         engines.append({"key": key, **about, "fits": key in fitting, **size, "graphs": graphs})
     return engines
 

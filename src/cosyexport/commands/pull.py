@@ -26,7 +26,7 @@ def check_not_another_bundle(destination: Path, repo: str) -> None:
         )
 
 
-def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str | None, everything: bool) -> Contents:
+def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str | None, everything: bool) -> None:
     """Engines that came without a verdict for this machine, or did not come, are built and verified."""
     backends = target.backends()
     trtllm = trtllm_key(target.trtllm_build)
@@ -52,4 +52,3 @@ def pull_and_prepare(repo: str, destination: Path, target: Target, revision: str
         log.info("It has passed parity with %s.", backends[0])
     if left := list(filter(contents.is_deferred, contents.options.parts)):
         log.info("Not fetched: %s. `pull --everything` fetches them.", ", ".join(left))
-    return contents
