@@ -12,7 +12,7 @@ from cosyexport.artifacts.kinds.talker_folders import talker_parts
 from cosyexport.artifacts.kinds.trtllm import TrtLlmEngine
 from cosyexport.artifacts.registry import REGISTRY
 from cosyexport.artifacts.utterances import rows_digest
-from cosyexport.artifacts.verdict import read_verdict
+from cosyexport.artifacts.verdict import Verdict, read_verdict
 from cosyexport.checkpoint.families import NETWORKS
 from cosyexport.errors import CosyExportError
 from cosyexport.files import in_threads
@@ -100,9 +100,8 @@ def earlier_files(old: Contents, new: Contents) -> dict[str, Earlier]:
 def _passed_plans(old: Contents, spec: GraphSpec, rung: Rung) -> dict[str, Path]:
     wanted = rung.name, spec.profile_hash, old.digest(old.graph_files(spec, rung))
     plans: dict[str, Path] = {}
-    for file in (file for file in _verdict_files(old) if file.stem == spec.name):
-        verdict = read_verdict(old.bundle, str(file))
-        if verdict and verdict.passed and (verdict.rung, verdict.profile_sha256, verdict.graph_sha256) == wanted:
+    for file, verdict in _verdicts(old, [spec.name]).items():
+        if verdict.passed and (verdict.rung, verdict.profile_sha256, verdict.graph_sha256) == wanted:
             plan = f"{file.parent}/{verdict.plan}"
             plans |= {file.parent.name: old.bundle.path(plan)} if old.bundle.is_intact(plan) else {}
     return plans
@@ -110,9 +109,9 @@ def _passed_plans(old: Contents, spec: GraphSpec, rung: Rung) -> dict[str, Path]
 
 def keep_engines(old: Contents, new: Contents) -> None:
     """Every GPU's plans and verdicts of the files that are the same in both bundles, byte for byte."""
-    names = _same_artifacts(old, new)
-    verdicts = {str(file): _still_valid(old, new, file) for file in _verdict_files(old) if file.stem in names}
-    if kept := dict.fromkeys(PurePosixPath(file).stem for file in _link(old, new, verdicts)):
+    verdicts = _verdicts(old, _same_artifacts(old, new))
+    valid = {str(file): _still_valid(old, new, file, verdict) for file, verdict in verdicts.items()}
+    if kept := dict.fromkeys(PurePosixPath(file).stem for file in _link(old, new, valid)):
         log.info("Kept the plans and verdicts of %s.", ", ".join(kept))
     engines = old.bundle.manifest.under(*(f"engines/{key}" for key in new.bundle.manifest.engine_keys()))
     _link(old, new, {file: [file] for file in engines if file.endswith(BUILD_CACHES)})
@@ -133,10 +132,9 @@ def _same_artifacts(old: Contents, new: Contents) -> set[str]:
     return names
 
 
-def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]:
+def _still_valid(old: Contents, new: Contents, file: PurePosixPath, verdict: Verdict) -> list[str]:
     """A verdict's file, and those that it speaks of."""
-    verdict = read_verdict(old.bundle, str(file))
-    if verdict is None or verdict.passed is False:
+    if verdict.passed is False:
         return []
     if file.stem == TrtLlmEngine.name:
         return old.bundle.listed(str(file.parent))
@@ -154,14 +152,15 @@ def _still_valid(old: Contents, new: Contents, file: PurePosixPath) -> list[str]
     return own + [name for name in old.graph_files(spec, rung) if not new.bundle.has(name)]
 
 
-def _verdict_files(old: Contents) -> list[PurePosixPath]:
-    files = [name for name in old.bundle.listed("engines") if name.endswith(".json") and old.bundle.is_intact(name)]
-    return [PurePosixPath(name) for name in files]
+def _verdicts(old: Contents, names: Collection[str]) -> dict[PurePosixPath, Verdict]:
+    """Every GPU's readable verdicts of these artifacts, by their files."""
+    intact = [name for name in old.bundle.listed("engines") if name.endswith(".json") and old.bundle.is_intact(name)]
+    files = [file for file in map(PurePosixPath, intact) if file.stem in names]
+    return {file: verdict for file in files if (verdict := read_verdict(old.bundle, str(file)))}
 
 
 def _has_failed(old: Contents, name: str) -> bool:
-    verdicts = (read_verdict(old.bundle, str(file)) for file in _verdict_files(old) if file.stem == name)
-    return any(verdict and verdict.passed is False for verdict in verdicts)
+    return any(verdict.passed is False for verdict in _verdicts(old, [name]).values())
 
 
 def _same(old: Contents, new: Contents, *prefixes: str) -> bool:
