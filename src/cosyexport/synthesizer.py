@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import AsyncIterable, Generator, Iterable, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any, Self
 
@@ -169,13 +169,16 @@ class Synthesizer:
         voice = self._chosen(voice)
         plan = self._plan(voice, None if offline else chunking)
         request = self._admission.enter()
-        with _closed_on_error(request):
+        try:
             arriving = request.track(AsyncText(text)) if isinstance(text, AsyncIterable) else None
             if arriving and (loop := running_loop()):  # otherwise the stream's first reader decides on the loop
                 arriving.start(loop)
             readers = self._readers(arriving or text, voice, instruct, normalize, sampling, request)
             chunks = self._pipeline.audio(readers, plan, voice, request, live=not offline, speed=speed)
             return AudioStream(self._alive_during(self._at_rate(chunks, rate)), request, arriving)
+        except BaseException:
+            request.close()
+            raise
 
     def tokens(
         self,
@@ -285,15 +288,6 @@ def _blocking(text: Text, request: Request) -> Text:
     arriving = request.track(AsyncText(text))
     arriving.start_for_blocking_reader()
     return arriving
-
-
-@contextmanager
-def _closed_on_error(request: Request) -> Generator[None]:
-    try:
-        yield
-    except BaseException:
-        request.close()
-        raise
 
 
 def _checked_floats(name: str, values: Any, shape: tuple[int, int | None]) -> np.ndarray:
