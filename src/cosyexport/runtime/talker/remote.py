@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,7 +84,7 @@ class RemoteTalker:
         temperature: float,
         min_tokens: int,
         max_tokens: int,
-    ) -> Iterator[int]:
+    ) -> Generator[int]:
         """Speech tokens as the server streams them. Closing the iterator closes the connection.
 
         Stop ids are banned only after one came too early, so most utterances take one request. vLLM's own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -175,14 +176,12 @@ class ServedTalker:
         tokens = self._remote.generate(
             prompt.prefix + prompt.transcript + text,
             prompt.speech,
-            seed=(sampling.seed + piece) % 2**31,
+            seed=sampling.seed + piece,
             temperature=sampling.temperature,
             min_tokens=bounds.low,
             max_tokens=bounds.high,
         )
         counter = itertools.count()
-        try:
+        with closing(tokens):
             yield reader_of(token for token, _ in zip(tokens, counter, strict=False))
-        finally:
-            tokens.close()  # type: ignore[attr-defined]
         bounds.report(next(counter), sampling, request)
