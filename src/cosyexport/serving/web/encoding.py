@@ -12,9 +12,8 @@ from typing import Protocol
 import numpy as np
 import soundfile
 
-from cosyexport.runtime.voices.audio import BLOCK_FRAMES, pcm16
+from cosyexport.runtime.voices.audio import BLOCK_FRAMES, RATES, pcm16
 
-MPEG_RATES = 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000
 TELEPHONE_RATE = 8000
 UNKNOWN_SIZE = 0xFFFFFFFF
 # A streamed MP3 has no header with its length, which decoders then work out from the bit rate.
@@ -44,9 +43,9 @@ FORMATS = {
         AudioFormat("pcm", "audio/pcm", "RAW", "PCM_16", 16),
         AudioFormat("wav", "audio/wav", "WAV", "PCM_16", 16),
         AudioFormat("flac", "audio/flac", "FLAC", "PCM_16", 8),
-        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 4, MPEG_RATES),
-        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", 1, (8000, 12000, 16000, 24000, 48000)),
-        AudioFormat("aac", "audio/aac", "", "", AAC_BITS_PER_SAMPLE, MPEG_RATES),
+        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 4, RATES[".mp3"]),
+        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", 1, RATES[".opus"]),
+        AudioFormat("aac", "audio/aac", "", "", AAC_BITS_PER_SAMPLE, RATES[".mp3"]),
         AudioFormat("mulaw", "audio/PCMU", "RAW", "ULAW", 8, default_rate=TELEPHONE_RATE),
         AudioFormat("alaw", "audio/PCMA", "RAW", "ALAW", 8, default_rate=TELEPHONE_RATE),
     )
