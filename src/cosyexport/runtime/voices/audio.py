@@ -34,10 +34,9 @@ FORMATS = {
     ".pcm": ("RAW", "PCM_16"),
     ".raw": ("RAW", "PCM_16"),
 }
-RATES = {  # the other formats take any
-    ".mp3": (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000),
-    ".opus": (8000, 12000, 16000, 24000, 48000),
-}
+MPEG_RATES = 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000
+OPUS_RATES = 8000, 12000, 16000, 24000, 48000
+RATES = {".mp3": MPEG_RATES, ".opus": OPUS_RATES}  # the other formats take any
 
 
 def read_audio(source: AudioSource, max_seconds: float | None = MAX_PROMPT_SECONDS) -> tuple[torch.Tensor, int]:

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import soundfile
 
-from cosyexport.runtime.voices.audio import BLOCK_FRAMES, RATES, pcm16
+from cosyexport.runtime.voices.audio import BLOCK_FRAMES, MPEG_RATES, OPUS_RATES, pcm16
 
 TELEPHONE_RATE = 8000
 UNKNOWN_SIZE = 0xFFFFFFFF
@@ -43,9 +43,9 @@ FORMATS = {
         AudioFormat("pcm", "audio/pcm", "RAW", "PCM_16", 16),
         AudioFormat("wav", "audio/wav", "WAV", "PCM_16", 16),
         AudioFormat("flac", "audio/flac", "FLAC", "PCM_16", 8),
-        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 4, RATES[".mp3"]),
-        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", 1, RATES[".opus"]),
-        AudioFormat("aac", "audio/aac", "", "", AAC_BITS_PER_SAMPLE, RATES[".mp3"]),
+        AudioFormat("mp3", "audio/mpeg", "MP3", "MPEG_LAYER_III", 4, MPEG_RATES),
+        AudioFormat("opus", "audio/ogg", "OGG", "OPUS", 1, OPUS_RATES),
+        AudioFormat("aac", "audio/aac", "", "", AAC_BITS_PER_SAMPLE, MPEG_RATES),
         AudioFormat("mulaw", "audio/PCMU", "RAW", "ULAW", 8, default_rate=TELEPHONE_RATE),
         AudioFormat("alaw", "audio/PCMA", "RAW", "ALAW", 8, default_rate=TELEPHONE_RATE),
     )
