@@ -1,4 +1,4 @@
-"""Publishing, pulling, the gate and `eval` on TensorRT, which CI cannot run.
+"""Publishing, pulling, the gate and `eval` on a GPU, which CI cannot run.
 
 Name a small fp16 bundle of the demo in COSYEXPORT_TEST_GPU_SMALL_BUNDLE. COSYEXPORT_TEST_ASR may name a Whisper folder.
 """
@@ -18,9 +18,11 @@ from user_commands import run
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.utterances import RECORDING, TRANSCRIPT
 from cosyexport.engines.backends import available_backends
+from cosyexport.engines.onnx_runtime import has_cuda
 
 BUNDLE = os.environ.get("COSYEXPORT_TEST_GPU_SMALL_BUNDLE")
 SAY = "Hello from far away.", "--seed", 4, "--max-tokens", 20
+BACKENDS = ["tensorrt", *(["onnxruntime"] if has_cuda() else [])]
 
 pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
 
@@ -60,14 +62,17 @@ def test_pull_builds_and_verifies_engines_where_none_fits(hub, tmp_path, over_a_
     assert "Verifying" not in run("speak", "pulled", *SAY, "--backend", "tensorrt", "-o", "pulled.wav").stderr
 
 
-def test_a_failing_plan_is_explained_and_replayed_by_polygraphy(tmp_path):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_failing_graph_is_explained_and_replayed_by_polygraphy(tmp_path, backend):
     broken, sound = (copy_of(BUNDLE, tmp_path / name) for name in ("broken", "sound"))
-    faults = {"talker": "blocks.0", "flow": "blocks.1", "vocoder": "stages.1"}
+    faults = {"talker": "blocks.0", "flow": "blocks.1"}
+    if backend == "tensorrt":  # on ONNX Runtime the vocoder steps down, past the graph with the fault
+        faults["vocoder"] = "stages.1"
     for graph, block in faults.items():
         change_graph(broken, graph, scale_weight_before(block, 1.5))
-    run("verify", broken.bundle.root, "--backend", "tensorrt", "--require", "tensorrt", "--explain", status=1)
+    run("verify", broken.bundle.root, "--backend", backend, "--device", "cuda", "--explain", status=1)
     report = json.loads((broken.bundle.root / "reports/parity.json").read_bytes())
-    assert {found["graph"]: found["block"] for found in report["explanations"]} == faults
+    assert {found["graph"]: found["block"] for found in report["explanations"]} == {"vocoder": None} | faults
     replays = {check["graph"]: check["replay"] for check in report["checks"] if check["replay"]}
     assert replays.keys() == faults.keys()
     shutil.copytree(broken.bundle.root / "reports/failures", sound.bundle.root / "reports/failures")
@@ -78,11 +83,12 @@ def test_a_failing_plan_is_explained_and_replayed_by_polygraphy(tmp_path):
             assert result.returncode == (contents is broken)
 
 
-def test_eval_hears_real_speech_and_not_the_demos_noise(tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["auto", *BACKENDS[1:]])
+def test_eval_hears_real_speech_and_not_the_demos_noise(tmp_path, monkeypatch, backend):
     monkeypatch.chdir(tmp_path)
     Path("meta.lst").write_text(f"rain|{TRANSCRIPT}|{RECORDING}|{TRANSCRIPT}|{RECORDING}\n", encoding="utf-8")
     command = "eval", BUNDLE, "meta.lst", "--asr", os.environ.get("COSYEXPORT_TEST_ASR", "openai/whisper-tiny")
     assert "WER 0.00%" in run(*command, "--ground-truth", "-o", "truth").stdout
-    run(*command, "--max-error", 50, status=1)
+    run(*command, "--backend", backend, "--device", "cuda", "--max-error", 50, status=1)
     (row,) = json.loads(Path("eval/result.json").read_bytes())["rows"]
     assert row["error_percent"] > 50
