@@ -23,6 +23,7 @@ from cosyexport.benchmark.probes import has_released_size_encoders
 from cosyexport.checkpoint.standin.weights import uniform
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.onnx_runtime import has_cuda
+from cosyexport.engines.runner import bind
 from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking
 from cosyexport.runtime.cuda_graphs import CudaGraphs
@@ -121,6 +122,24 @@ def test_a_seed_gives_the_same_audio_every_time(tts, golden):
     for _ in range(10):
         assert np.array_equal(tts.speak(TEXT, voice, **request), first[0])
         assert np.array_equal(np.concatenate(list(tts.stream(TEXT, voice, **request))), first[1])
+
+
+def test_onnx_runtime_waits_for_inputs_that_a_busy_gpu_has_yet_to_write(tts, golden, monkeypatch):
+    if tts.backend != "onnxruntime":
+        pytest.skip("engines run on the stream that writes their inputs")
+
+    def bind_late(runner, inputs):
+        sizes, ready, outputs = bind(runner, inputs)
+        late = {name: torch.zeros_like(tensor) for name, tensor in ready.items()}
+        torch.cuda._sleep(10_000_000)  # cycles
+        return sizes, {name: late[name].copy_(tensor) for name, tensor in ready.items()}, outputs
+
+    def streamed():
+        return np.concatenate(list(tts.stream(TEXT, flow_voice(golden, 100), seed=7, **exactly(60))))
+
+    expected = streamed()
+    monkeypatch.setattr("cosyexport.engines.onnx_runtime.bind", bind_late)
+    assert np.array_equal(streamed(), expected)
 
 
 def test_no_replay_reads_the_hosts_ordinary_memory(tts, golden):

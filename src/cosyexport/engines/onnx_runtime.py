@@ -106,13 +106,14 @@ class OnnxRunner:
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         sizes, ready, outputs = bind(self, inputs)
         self.spec.profile_index(sizes)  # parity says nothing of shapes outside the profiles
+        if self.device.type == "cuda":
+            # ONNX Runtime has a stream of its own, and binding already copies an input that a CPU node takes.
+            torch.cuda.current_stream(self.device).synchronize()
         binding = self._session.io_binding()
         for tensors, attach in ((ready, binding.bind_input), (outputs, binding.bind_output)):
             for name, tensor in tensors.items():
                 place = self.device.type, self.device.index or 0
                 attach(name, *place, _ELEMENT_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr())
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()  # ONNX Runtime has a stream of its own
         try:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
