@@ -66,11 +66,13 @@ def test_pull_builds_and_verifies_engines_where_none_fits(hub, tmp_path, over_a_
 def test_a_failing_graph_is_explained_and_replayed_by_polygraphy(tmp_path, backend):
     broken, sound = (copy_of(BUNDLE, tmp_path / name) for name in ("broken", "sound"))
     faults = {"talker": "blocks.0", "flow": "blocks.1"}
-    if backend == "tensorrt":  # on ONNX Runtime the vocoder steps down, past the graph with the fault
-        faults["vocoder"] = "stages.1"
+    options = ["--backend", backend, "--device", "cuda", "--explain"]
+    if backend == "tensorrt":
+        faults["vocoder"] = "stages.1"  # on ONNX Runtime it steps down, past the graph with the fault
+        options += ["--require", "tensorrt"]
     for graph, block in faults.items():
         change_graph(broken, graph, scale_weight_before(block, 1.5))
-    run("verify", broken.bundle.root, "--backend", backend, "--device", "cuda", "--explain", status=1)
+    run("verify", broken.bundle.root, *options, status=1)
     report = json.loads((broken.bundle.root / "reports/parity.json").read_bytes())
     assert {found["graph"]: found["block"] for found in report["explanations"]} == {"vocoder": None} | faults
     replays = {check["graph"]: check["replay"] for check in report["checks"] if check["replay"]}
