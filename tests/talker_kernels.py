@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # a worker's thread needs the index
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 pytest.importorskip("triton")
