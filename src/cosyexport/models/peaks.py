@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from cosyexport.models.layers import Attend
@@ -40,21 +41,29 @@ class Peaks:
 
     @contextmanager
     def measuring(self, network: nn.Module, prefix: str) -> Iterator[None]:
+        """Observe the network's calls. Their peaks count from the block's end, so that none has to wait for a GPU."""
+        seen: dict[str, Tensor] = {}
         with ExitStack() as hooks:
             for name, module in network.named_modules(prefix=prefix):
-                hooks.enter_context(module.register_forward_hook(partial(self._observe, name)))
+                hooks.enter_context(module.register_forward_hook(partial(_observe, seen, name)))
             yield
+        peaks = torch.stack(list(seen.values())).nan_to_num(math.inf, math.inf).tolist() if seen else []
+        for place, peak in zip(seen, peaks, strict=True):
+            self.values[place] = max(self.values.get(place, 0.0), peak)
 
-    def _observe(self, name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.ConvTranspose1d):
-            self._raise(f"{name}:in", inputs[0])
-            self._raise(f"{name}:out", output)
-        elif isinstance(module, Attend):
-            queries, keys = inputs[:2]
-            for some in queries.split(_QUERIES_AT_ONCE, dim=2):
-                self._raise(f"{name}:scores", some @ keys.mT * keys.shape[-1] ** -0.5)
-        elif name.split(".")[-2:-1] == ["blocks"]:
-            self._raise(f"{name}:stream", output[0] if isinstance(output, tuple) else output)
 
-    def _raise(self, name: str, tensor: Tensor) -> None:
-        self.values[name] = max(self.values.get(name, 0.0), float(tensor.abs().max().nan_to_num(math.inf, math.inf)))
+def _observe(seen: dict[str, Tensor], name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+    if isinstance(module, nn.Linear | nn.Conv1d | nn.ConvTranspose1d):
+        _raise(seen, f"{name}:in", inputs[0])
+        _raise(seen, f"{name}:out", output)
+    elif isinstance(module, Attend):
+        queries, keys = inputs[:2]
+        for some in queries.split(_QUERIES_AT_ONCE, dim=2):
+            _raise(seen, f"{name}:scores", some @ keys.mT * keys.shape[-1] ** -0.5)
+    elif name.split(".")[-2:-1] == ["blocks"]:
+        _raise(seen, f"{name}:stream", output[0] if isinstance(output, tuple) else output)
+
+
+def _raise(seen: dict[str, Tensor], place: str, tensor: Tensor) -> None:
+    peak = tensor.detach().abs().max()
+    seen[place] = seen.get(place, peak).maximum(peak)
