@@ -115,6 +115,7 @@ def describe(function, kernel, ptxas_log):
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill stores", ptxas_log))),
         "shared": kernel.metadata.shared,
         "barriers": kernel.asm["ptx"].count("bar.sync"),
+        "shuffles": kernel.asm["ptx"].count("shfl.sync"),
         "two_byte_accesses": len(re.findall(r"\b(?:ld|st)\.global[\w.:]*(?<!\.v\d)\.b16", kernel.asm["ptx"])),
         "stalled_loops": stalled_loops(kernel.asm["ttgir"]),
         "fp_fusion": kernel.metadata.enable_fp_fusion,

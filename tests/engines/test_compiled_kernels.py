@@ -43,9 +43,12 @@ def test_every_kernel_fits_its_cards_shared_memory(kernels):
 
 
 def test_the_thin_products_weights_go_straight_to_registers(kernels):
-    """Each detour through shared memory adds barriers, and the detours together double the time of a token."""
+    """Each detour through shared memory adds barriers, and the detours together double the time of a token.
+
+    A detour between lanes takes 56 shuffles or more, and makes 8-bit weights slower than 16.
+    """
     thin = [kernel for kernel in kernels if "thin_products" in kernel["kernel"]]
-    assert thin and [kernel for kernel in thin if kernel["barriers"] > 8] == []
+    assert thin and [kernel for kernel in thin if kernel["barriers"] > 8 or kernel["shuffles"] > 24] == []
 
 
 @pytest.mark.parametrize("fault", ["two_byte_accesses", "stalled_loops"])

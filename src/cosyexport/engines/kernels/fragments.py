@@ -30,13 +30,17 @@ def fragment_indices(WARPS: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.const
 
 
 @triton.jit
-def as_operand(tile, WARPS: tl.constexpr, LINES: tl.constexpr):
-    """A tile loaded through `fragment_indices` -> (WARPS, LINES, COLUMNS), its columns renamed."""
+def as_operand(tile, WARPS: tl.constexpr, LINES: tl.constexpr, BITS: tl.constexpr = 16):
+    """A tile loaded through `fragment_indices` -> (WARPS, LINES, COLUMNS), its columns renamed.
+
+    BITS is the size in memory of the product's narrower operand. Triton gives a lane runs of 32 bits of that one.
+    """
+    RUN: tl.constexpr = 32 // BITS
     VECTOR: tl.constexpr = tile.shape[1]
     COLUMNS: tl.constexpr = tile.shape[0] * VECTOR // (WARPS * LINES)
     by_thread = tile.reshape(LINES // 8, COLUMNS // 4 // VECTOR, WARPS, 8, 4, VECTOR)
-    pairs = by_thread.permute(2, 0, 3, 4, 1, 5).reshape(WARPS, LINES, 4, COLUMNS // 8, 2)
-    return pairs.permute(0, 1, 3, 2, 4).reshape(WARPS, LINES, COLUMNS)
+    runs = by_thread.permute(2, 0, 3, 4, 1, 5).reshape(WARPS, LINES, 4, COLUMNS // 4 // RUN, RUN)
+    return runs.permute(0, 1, 3, 2, 4).reshape(WARPS, LINES, COLUMNS)
 
 
 @triton.jit

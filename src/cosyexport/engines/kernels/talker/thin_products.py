@@ -14,6 +14,7 @@ import triton.language as tl
 
 from cosyexport.engines.kernels.fragments import as_operand, fragment_indices, sum_over_warps
 from cosyexport.engines.kernels.overlap import prefetch, start_next_kernel, wait_for_inputs
+from cosyexport.engines.kernels.talker.widening import widened
 
 
 @triton.jit
@@ -34,6 +35,7 @@ def _load_weights(
     8-bit weights are widened here, and take the norm's `gains` if there are any, before the inputs are ready.
     """
     PADDED: tl.constexpr = (INPUTS + 31) // 32 * 32
+    BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
     warp, line, column = fragment_indices(WARPS, TILE, 32, 8)
     offset = line // 8 * (8 * PADDED) + warp * (8 * 32) + line % 8 * 32 + column
     pointers = weights + tl.program_id(0) * (SHARE * PADDED) + offset
@@ -42,12 +44,12 @@ def _load_weights(
     operands = ()
     for start in tl.static_range(0, INPUTS, 32 * WARPS):
         tile = tl.load(pointers + 8 * start, own & (start + 32 * warp < PADDED), 0.0, eviction_policy="evict_first")
-        if weights.dtype.element_ty != tl.float16:
-            tile = tile.to(tl.float16)
+        if BITS == 8:
+            tile = widened(tile)
             if gains is not None:
                 tile = _times_gains(tile, gains + start, PADDED - start, WARPS)
             tile = tl.where(line // 8 < SHARE // 8, tile, tl.zeros_like(tile))  # so that those lines still take none
-        operands += (as_operand(tile, WARPS, TILE).permute(0, 2, 1),)
+        operands += (as_operand(tile, WARPS, TILE, BITS).permute(0, 2, 1),)
     return operands
 
 
@@ -60,8 +62,12 @@ def _times_gains(tile, gains, count, WARPS: tl.constexpr):
 
 
 @triton.jit
-def _multiply(x, operands, first_row, rows, eps, INPUTS: tl.constexpr, ROWS: tl.constexpr):
-    """(ROWS, TILE) float32. A float32 `x` is the residual stream, which is normalised first."""
+def _multiply(x, weights, operands, first_row, rows, eps, INPUTS: tl.constexpr, ROWS: tl.constexpr):
+    """Multiply with the loaded `operands` of `weights`, to (ROWS, TILE) float32.
+
+    A float32 `x` is the residual stream, which is normalised first.
+    """
+    BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
     WARPS: tl.constexpr = operands[0].shape[0]
     NORMALIZE: tl.constexpr = x.dtype.element_ty == tl.float32
     warp, line, column = fragment_indices(WARPS, ROWS, 32, 4 if NORMALIZE else 8)
@@ -71,7 +77,7 @@ def _multiply(x, operands, first_row, rows, eps, INPUTS: tl.constexpr, ROWS: tl.
     parts = ()
     for start in tl.static_range(0, INPUTS, 32 * WARPS):
         tile = tl.load(pointers + start, present & (start + column < INPUTS), 0.0)
-        parts += (as_operand(tile, WARPS, ROWS),)
+        parts += (as_operand(tile, WARPS, ROWS, BITS),)
     if NORMALIZE:
         parts = _normalize(parts, eps, INPUTS)
     total = tl.zeros((WARPS, ROWS, operands[0].shape[2]), tl.float32)
@@ -126,7 +132,7 @@ def project_qkv(
         rotated = (row < rows) & (head < HEADS + KV_HEADS)
         cos = tl.load(rotary + row * HEAD_DIM + channel, rotated, 1.0)
         sin = tl.load(rotary + row * HEAD_DIM + HALF + channel, rotated, 0.0)
-        y = _multiply(x, operands, first_row, rows, eps, INPUTS, ROWS) * scale + bias
+        y = _multiply(x, weights, operands, first_row, rows, eps, INPUTS, ROWS) * scale + bias
         first, second = y.reshape(ROWS, TILE // 2, 2).split()
         entry = (row * KV_HEADS + head - HEADS) * HEAD_DIM
         target = tl.where(head < HEADS + KV_HEADS, keys + entry, values + (entry - KV_HEADS * HEAD_DIM))
@@ -157,7 +163,7 @@ def project_gated(
     first_row = tl.program_id(1) * ROWS
     while first_row < rows:
         row = first_row + tl.arange(0, ROWS)[:, None]
-        y = _multiply(x, operands, first_row, rows, eps, INPUTS, ROWS) * scale
+        y = _multiply(x, weights, operands, first_row, rows, eps, INPUTS, ROWS) * scale
         gate, up = y.reshape(ROWS, TILE // 2, 2).split()
         tl.store(hidden + row * (OUTPUTS // 2) + pair, gate * tl.sigmoid(gate) * up, (row < rows) & own_pair)
         first_row += tl.num_programs(1) * ROWS
@@ -182,5 +188,7 @@ def project(
         offset = row * OUTPUTS + output
         present = (row < rows) & own
         before = 0.0 if residual is None else tl.load(residual + offset, present, 0.0)
-        tl.store(result + offset, before + _multiply(x, operands, first_row, rows, eps, INPUTS, ROWS) * scale, present)
+        target = result + offset
+        y = _multiply(x, weights, operands, first_row, rows, eps, INPUTS, ROWS) * scale
+        tl.store(target, before + y, present)
         first_row += tl.num_programs(1) * ROWS

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from cosyexport.engines.kernels.talker.caches import locate
+from cosyexport.engines.kernels.talker.widening import widened
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def _multiply(
             weights_present = weights_present & (start + step * DEPTH + depth[:, None] < PADDED)
         inputs = tl.load(x + step * DEPTH, x_present, 0.0)
         tile = tl.load(weights + step * (8 * DEPTH), weights_present, 0.0)
-        total = tl.dot(inputs, tile.to(tl.float16), total)  # 8-bit weights are widened only here
+        total = tl.dot(inputs, widened(tile), total)
     return token, first_output, total * scale
 
 
