@@ -1,23 +1,28 @@
 """An export makes a bundle that stands alone, and never harms what was there."""
 
 import errno
+import gc
 import json
 import re
 import shutil
 import signal
 import sys
+import weakref
 import zipfile
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from safetensors.torch import load_file
 from user_commands import copy_bundle, refused, run, start
 
 from cosyexport import CosyExportError, Synthesizer
+from cosyexport.artifacts.cases import make_cases
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds import talker_folders as parts
 from cosyexport.artifacts.registry import export_graph
+from cosyexport.artifacts.utterances import BUILT_IN
 from cosyexport.bundle.store import Bundle
 from cosyexport.commands import export
 from cosyexport.engines.trtllm.program import TrtLlm
@@ -48,6 +53,26 @@ def test_a_bundle_holds_no_pickle_no_code_and_no_path(fp16_bundle):
     for path in (fp16_bundle / name for name in listed):
         assert path.suffix not in (".py", ".pt", ".pkl") and not zipfile.is_zipfile(path)
         assert not any(place in path.read_bytes() for place in places), path
+
+
+def test_the_talkers_attention_is_in_no_form_that_an_engine_fuses(fp16_bundle):
+    """Fused by TensorRT-RTX, it fails parity where most of a long cache is padding."""
+    graph = onnx.load(fp16_bundle / "graphs/talker.fp16.onnx", load_external_data=False).graph
+    operators = {node.op_type for node in graph.node}
+    assert "Exp" in operators and not operators & {"Softmax", "Attention"}
+
+
+def test_the_reference_leaves_the_device_before_any_engine_is_built(demo_bundle, tmp_path, monkeypatch, request):
+    draft = Bundle.open(copy_bundle(demo_bundle, tmp_path / "bundle"), draft=True)
+    draft.remove(["cases"])
+    contents = Contents.open(draft.root, draft=True)
+    references = [contents.reference()]
+    left = weakref.ref(references[0])
+    monkeypatch.setattr(Contents, "reference", lambda *_: references.pop())
+    gc.disable()  # a collection that comes by chance must not do the work
+    request.addfinalizer(gc.enable)
+    make_cases(contents, BUILT_IN[:1], torch.device("cpu"), None, (), is_trained=False)
+    assert not references and left() is None
 
 
 def test_the_same_checkpoint_gives_the_same_graph(fp16_bundle, tmp_path):

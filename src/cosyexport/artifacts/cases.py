@@ -14,6 +14,7 @@ from cosyexport.artifacts.utterances import BUILT_IN, CaseRow, make_utterances, 
 from cosyexport.bundle.locks import state_folder, work_folder
 from cosyexport.bundle.manifest import CASES
 from cosyexport.bundle.store import SCRATCH_PREFIX
+from cosyexport.engines.memory import free_memory
 from cosyexport.engines.runner import memory_errors
 from cosyexport.files import disk_errors, flush_to_disk
 from cosyexport.models.peaks import Peaks
@@ -80,7 +81,7 @@ def make_cases(
                     peaks.values[place] = peak
         write_cases(scratch / CASES, made, peaks, rows_digest(rows), symptoms)
     del reference
-    torch.cuda.empty_cache()
+    free_memory()
     return kept
 
 
@@ -99,7 +100,7 @@ def make_substitute_cases(contents: Contents, device: torch.device) -> None:
             with contents.bundle.locked():
                 if not folder.exists():
                     (work / CASES).rename(folder)
-        torch.cuda.empty_cache()
+        free_memory()
 
 
 @memory_errors()

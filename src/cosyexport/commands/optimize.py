@@ -22,9 +22,9 @@ from cosyexport.commands.export import Export
 from cosyexport.commands.previous import previous_source
 from cosyexport.commands.verify import Target, export_and_verify
 from cosyexport.engines.backend import Backend
+from cosyexport.engines.memory import free_memory
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError, MachineError
-from cosyexport.evaluation.memory import free_memory
 from cosyexport.files import real_folder, sha256_of, write_atomically
 from cosyexport.models.flow import RENAMES
 from cosyexport.models.layers import renamed

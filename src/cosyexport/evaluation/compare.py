@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cosyexport.engines.memory import free_memory
 from cosyexport.engines.runner import memory_errors
 from cosyexport.errors import CosyExportError
 from cosyexport.evaluation.comparison import Comparison, Difference
 from cosyexport.evaluation.distances import kl_divergence, level_db, other_take_start, token_log_probabilities
 from cosyexport.evaluation.listeners import Listeners
-from cosyexport.evaluation.memory import free_memory
 from cosyexport.evaluation.pages import render_page
 from cosyexport.evaluation.renditions import Line, Rendition, read_lines, render
 from cosyexport.files import disk_errors, write_atomically
