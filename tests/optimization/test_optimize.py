@@ -103,7 +103,8 @@ def test_the_result_is_a_verified_bundle_that_says_what_was_done(optimized):
     facts = json.loads(run("info", optimized.path, "--json").stdout)
     assert facts["verdict"] == "pass" and facts["optimized"]["passes"] == [20, 2]
     bundle = Contents.open(optimized.path).bundle
-    assert bundle.read_json("graphs/runtime.json")["flow"]["guidance"] == 0
+    flow = bundle.read_json("graphs/runtime.json")["flow"]
+    assert (flow["guidance"], flow["time_grid"]) == (0, [0, 0.5, 1])
     card = render_card("org/name", bundle.manifest, bundle.read_json(REPORT), {}, Credit(None, None))
     for text in card, run("info", optimized.path).stdout:
         assert "2 steps, distilled" in text and f"{facts['optimized']['distance_db']:.2f} dB" in text
@@ -120,10 +121,8 @@ def test_nothing_of_the_users_enters_the_bundle(optimized, demo_bundle):
 
 def test_the_student_is_handed_to_the_original_with_its_settings(optimized, tmp_path):
     run("demo-model", tmp_path / "model", "--size", "speaking")
-    assert (
-        "`n_timesteps=2` and `inference_cfg_rate: 0`"
-        in run("install", optimized.path, "--into", tmp_path / "model").stderr
-    )
+    advice = run("install", optimized.path, "--into", tmp_path / "model").stderr
+    assert "`n_timesteps=2` and `inference_cfg_rate: 0`, with a `t_span` of [0.0, 0.5, 1.0]" in advice
     contents = Contents.open(optimized.path)
     installed = read_network(tmp_path / "model/flow.pt", "flow", contents.dims)
     assert all(torch.equal(installed[name], weight) for name, weight in contents.weights("flow").items())

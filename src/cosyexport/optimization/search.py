@@ -20,7 +20,7 @@ from cosyexport.optimization.distillation import Trainer
 from cosyexport.optimization.judge import Judge
 from cosyexport.optimization.material import Material
 from cosyexport.optimization.rounds import Round, next_round
-from cosyexport.optimization.schedules import TimeTuner
+from cosyexport.optimization.schedules import TimeTuner, student_settings
 from cosyexport.optimization.trials import Settings, Trial, fastest_within
 from cosyexport.optimization.workspace import Workspace
 from cosyexport.profiles.rungs import FP16
@@ -94,7 +94,7 @@ class Search:
             self._saved_weights = {}
             if progress.seconds < end:
                 self._train(student, progress.round)
-            self._finish_round(student, Settings(progress.round.steps))
+            self._finish_round(student, progress.round.steps)
 
     def weights_of(self, trial: Trial) -> dict[str, Tensor]:
         """A student's weights, by their names in the reference's estimator."""
@@ -135,7 +135,7 @@ class Search:
 
     def _train(self, student: Estimator, round: Round) -> None:
         progress = self.progress
-        dims = Settings(round.steps).applied_to(self._teacher.dims)
+        dims = student_settings(round.steps).applied_to(self._teacher.dims)
         trainer = Trainer(
             self._teacher, student, dims, self._solver, self._material, self._max_frames, progress.updates
         )
@@ -168,10 +168,10 @@ class Search:
         pace = 60 * (progress.updates - before.updates) / (progress.seconds - before.seconds)
         log.info("Trained at %.0f updates a minute, of %d frames%s.", pace, trainer.frames, _peak_memory(self._device))
 
-    def _finish_round(self, student: Estimator, settings: Settings) -> None:
+    def _finish_round(self, student: Estimator, steps: int) -> None:
         progress = self.progress
-        trial = self.judge.measure(student, settings)
-        has_improved = trial.distance_db < self._measure_untrained(settings).distance_db
+        trial = self.judge.measure(student, student_settings(steps))
+        has_improved = trial.distance_db < self._measure_untrained(Settings(steps)).distance_db
         trial = replace(trial, trained_seconds=progress.seconds, has_diverged=not has_improved)
         log.info("%s: %s of a take, %s.", trial.name, f"{trial.share:.2f}", trial.fault(self._budget) or "within")
         if has_improved:
