@@ -11,7 +11,6 @@ import weakref
 import zipfile
 from pathlib import Path
 
-import onnx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -53,13 +52,6 @@ def test_a_bundle_holds_no_pickle_no_code_and_no_path(fp16_bundle):
     for path in (fp16_bundle / name for name in listed):
         assert path.suffix not in (".py", ".pt", ".pkl") and not zipfile.is_zipfile(path)
         assert not any(place in path.read_bytes() for place in places), path
-
-
-def test_the_talkers_attention_is_in_no_form_that_an_engine_fuses(fp16_bundle):
-    """Fused by TensorRT-RTX, it fails parity where most of a long cache is padding."""
-    graph = onnx.load(fp16_bundle / "graphs/talker.fp16.onnx", load_external_data=False).graph
-    operators = {node.op_type for node in graph.node}
-    assert "Exp" in operators and not operators & {"Softmax", "Attention"}
 
 
 def test_the_reference_leaves_the_device_before_any_engine_is_built(demo_bundle, tmp_path, monkeypatch, request):

@@ -45,12 +45,14 @@ def test_tensorrt_builds_each_graphs_first_rung_with_the_default_profiles(conten
 
 
 @needs_rtx
-def test_tensorrt_fuses_the_talkers_attention_in_both_profiles(contents, tmp_path):
-    """A plan of TensorRT-RTX lists its kernels as text. Unfused, a block takes twice as many."""
-    spec = contents.specs["talker"]
-    trt_build.build_plan(spec, contents.graph(spec, spec.ladder[0]), tmp_path / "plan", card=(7, 5))
-    fused = (tmp_path / "plan").read_bytes().count(b"function={ name=_gemm_mha")
-    assert fused == len(spec.profiles) * contents.dims.talker.layers
+def test_tensorrt_fuses_the_flows_attention_and_not_the_talkers(contents, tmp_path):
+    """Fused, the talker's fails parity where most of a long cache is padding. A plan lists its kernels as text."""
+    fused = {}
+    for name in "flow", "talker":
+        spec = contents.specs[name]
+        trt_build.build_plan(spec, contents.graph(spec, spec.ladder[0]), tmp_path / name, card=(7, 5))
+        fused[name] = (tmp_path / name).read_bytes().count(b"function={ name=_gemm_mha") / len(spec.profiles)
+    assert fused == {"flow": contents.dims.flow.estimator.depth, "talker": 0}
 
 
 def test_every_layer_norm_has_a_bias_of_its_scales_shape(contents):
