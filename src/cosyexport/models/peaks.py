@@ -47,8 +47,10 @@ class Peaks:
             for name, module in network.named_modules(prefix=prefix):
                 hooks.enter_context(module.register_forward_hook(partial(_observe, seen, name)))
             yield
-        peaks = torch.stack(list(seen.values())).nan_to_num(math.inf, math.inf).tolist() if seen else []
-        for place, peak in zip(seen, peaks, strict=True):
+        if not seen:
+            return
+        peaks = torch.stack(list(seen.values())).nan_to_num(math.inf, math.inf)
+        for place, peak in zip(seen, peaks.tolist(), strict=True):
             self.values[place] = max(self.values.get(place, 0.0), peak)
 
 
