@@ -10,7 +10,8 @@ Float = Literal["float16", "bfloat16", "float32"]
 # How attention keeps large scores from overflowing. "plain" leaves that to the engine's fused kernel. "centred" takes
 # the first key from every key, which softmax cancels, so the scores lose the offset that they share. "upcast" casts
 # queries, keys and values to float32, which asks a fused kernel to accumulate in float32.
-Attention = Literal["plain", "centred", "upcast"]
+# "unfused" keeps the engine's fused kernel out. The talker takes it on every rung.
+Attention = Literal["plain", "centred", "upcast", "unfused"]
 Capability = tuple[int, int]  # a card's CUDA compute capability
 
 FP16_MAX = 65504.0

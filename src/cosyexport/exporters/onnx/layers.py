@@ -206,7 +206,14 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, form: At
     if form == "centred":
         keys = centred(keys)
     scores = queries.to(mask.dtype) @ keys.to(mask.dtype).transpose(2, 3) + mask
-    return scores.softmax(dim=-1).to(values.dtype) @ values
+    shares = _written_out_softmax(scores.float()) if form == "unfused" else scores.softmax(dim=-1)
+    return shares.to(values.dtype) @ values
+
+
+def _written_out_softmax(scores: Tensor) -> Tensor:
+    """A softmax that an engine does not recognise, and so does not fuse with the products around it."""
+    powers = (scores - scores.amax(dim=-1, keepdim=True)).exp()
+    return powers / powers.sum(dim=-1, keepdim=True)
 
 
 def centred(keys: Tensor) -> Tensor:

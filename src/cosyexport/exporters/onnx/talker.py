@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cosyexport.exporters.onnx.layers import Dense, dtype_of, frozen, keys_beyond, prefix_mask
+from cosyexport.exporters.onnx.layers import Dense, attend, dtype_of, frozen, keys_beyond, prefix_mask
 from cosyexport.exporters.onnx.repeated import Repeated
 from cosyexport.models.peaks import Peaks
 from cosyexport.models.talker import Talker, TalkerBlock, rotary_angles
@@ -47,7 +47,8 @@ class _Block(nn.Module):
         v = v.to(self.dtype)
         # The heads that share a key head become its extra queries, so that the cache is never repeated.
         q = q.reshape(rows, dims.kv_heads, -1, dims.head_dim)
-        mixed = _attend(q, torch.cat([k, keys], dim=2), torch.cat([v, values], dim=2), mask)
+        # TensorRT-RTX's fused kernel is slower for a step's few queries, and its error grows with the cache's padding.
+        mixed = attend(q, torch.cat([k, keys], dim=2), torch.cat([v, values], dim=2), mask, "unfused")
         mixed = mixed.view(rows, dims.heads, new, dims.head_dim).transpose(1, 2).reshape(rows * new, -1)
         x = x + self.o(mixed).float()
         gate, up = self.gate_up(_normalize(x, self.mlp_norm, dims.norm_eps)).split(dims.mlp_width, dim=-1)
@@ -57,16 +58,6 @@ class _Block(nn.Module):
 def _block_outputs_like(x: Tensor, rotary: tuple[Tensor, Tensor], keys: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
     entry = keys.new_zeros(*keys.shape[:2], rotary[0].shape[2], keys.shape[3])
     return x, entry, entry
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Attend with the softmax written out, so that no engine fuses it.
-
-    TensorRT-RTX's fused kernel is slower for a step's few queries, and its error grows with the cache's padding.
-    """
-    scores = (queries.to(mask.dtype) @ keys.to(mask.dtype).transpose(2, 3) + mask).float()
-    shares = (scores - scores.amax(dim=-1, keepdim=True)).exp()
-    return (shares / shares.sum(dim=-1, keepdim=True)).to(values.dtype) @ values
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
