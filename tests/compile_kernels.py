@@ -67,7 +67,9 @@ def zeros(spec, **sizes):
 
 def run_thin(dims, specs, weights):
     decoder = FusedDecoder(specs["talker"], dims.talker, weights, CPU)
-    decoder.decode(torch.zeros(1, dims.talker.width), torch.zeros(1, COLUMNS, dtype=torch.int64), 1024, invariant=False)
+    for rows in 1, 16:  # few rows take other tiles
+        x, layout = torch.zeros(rows, dims.talker.width), torch.zeros(rows, COLUMNS, dtype=torch.int64)
+        decoder.decode(x, layout, 1024, invariant=False)
 
 
 def run_tiled(dims, specs, weights):

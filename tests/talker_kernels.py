@@ -18,6 +18,6 @@ from cosyexport.engines.kernels.talker.tiled_step import Tile, TiledConfig
 TOLERANCE = 2e-3  # relative L2 of each row; one rounding to fp16 is about 3e-4
 # The interpreter takes its time for each program, so it gets few, wide ones.
 WIDE = Tiling(256, 4)
-THIN = ThinConfig(WIDE, WIDE, WIDE, WIDE, WIDE, attention_warps=2, attention_positions=16)
+THIN = ThinConfig(WIDE, WIDE, WIDE, None, WIDE, WIDE, attention_warps=2, attention_positions=16)
 TILED = TiledConfig(*[Tile(64, 256, 128)] * 3, Tile(64, 256, 64, splits=2), Tile(64, 8192, 128), 128)
 QUICK = KernelConfig(THIN, decode=TILED, prefill=TILED) if DEVICE.type == "cpu" else KernelConfig()

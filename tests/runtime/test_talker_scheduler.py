@@ -91,3 +91,25 @@ def test_a_thin_batch_yields_to_a_busy_flow_unless_a_listener_waits(running, cal
         backlog[0] = 1
         assert len(reading.result() + generation.read(3)) == 4
     assert (bool(finished), launched) == (works, 2 if works else 0)
+
+
+@pytest.mark.parametrize(("due", "pauses"), [(-math.inf, True), (0.0, False)], ids=["first chunk", "playing"])
+def test_the_talker_yields_to_a_first_chunk_until_tokens_are_awaited(running, due, pauses):
+    generation = forced(3, 30, due)
+    with running() as scheduler:
+        scheduler.call(lambda: (scheduler.submit(generation), time.sleep(0.05)))  # so that the reader comes first
+        generation.read(2)
+        deadline = time.monotonic() + (0.3 if pauses else 60)
+        while not generation.over and time.monotonic() < deadline:
+            time.sleep(0.01)
+        launched = generation.launched
+        assert len(generation.read(31)) == 28
+    assert launched == (2 if pauses else 30)
+
+
+def test_a_first_chunk_does_not_hold_up_another_reader(running):
+    first, other = forced(3, 30), forced(4, 20, due=math.inf)
+    with running() as scheduler:
+        scheduler.submit(first)
+        first.read(2)
+        assert len(*run(scheduler, other)) == 20

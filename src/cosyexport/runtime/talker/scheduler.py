@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -91,6 +92,8 @@ class TalkerScheduler(Worker[Generation]):
 
     def _worth_a_step(self) -> bool:
         """Whether to step now. One row holds up the flow as long as many do, so a thin step waits if it can."""
+        if not any(each.is_awaited for each in self.jobs) and any(map(_is_in_first_chunk, self.jobs)):
+            return False
         if len(self.jobs) >= self._backlog():
             return True
         now = time.monotonic()
@@ -199,3 +202,8 @@ def _has_work(batch: Batch) -> bool:
 
 def _is_pressing(generation: Generation, now: float) -> bool:
     return generation.sequence.due() - TOKEN_LEAD_S <= now
+
+
+def _is_in_first_chunk(generation: Generation) -> bool:
+    """Whether its reader is making the first audio for a listener, of the tokens that it has had."""
+    return generation.has_been_read and generation.sequence.due() == -math.inf

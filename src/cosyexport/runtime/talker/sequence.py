@@ -78,9 +78,18 @@ class Generation:
         self._changed = threading.Condition()
 
     @property
+    def has_been_read(self) -> bool:
+        """Whether the reader has asked for any tokens."""
+        return self._awaited > 0
+
+    @property
+    def is_awaited(self) -> bool:
+        return len(self.tokens) < self._awaited
+
+    @property
     def awaited_since(self) -> float:
         """When the reader began to wait; infinity if it is not waiting."""
-        return self._awaited_since if len(self.tokens) < self._awaited else math.inf
+        return self._awaited_since if self.is_awaited else math.inf
 
     def add(self, tokens: list[int]) -> None:
         self.tokens += tokens

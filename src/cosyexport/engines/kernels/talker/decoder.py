@@ -53,9 +53,10 @@ def _default_config(dims: TalkerDims, device: torch.device) -> KernelConfig:
     if multiplies_from_shared_memory(device):
         return config
     # On other cards, tiles larger than these would spill registers.
+    thin = config.thin._replace(few_gate_up=None)
     if dims.quantization:
-        config = config._replace(thin=config.thin._replace(gate_up=Tiling(32, 4)))
-    return config._replace(decode=config.decode._replace(attention_positions=64))
+        thin = thin._replace(gate_up=Tiling(32, 4))
+    return config._replace(thin=thin, decode=config.decode._replace(attention_positions=64))
 
 
 class FusedDecoder:

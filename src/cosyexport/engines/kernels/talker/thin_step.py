@@ -48,11 +48,17 @@ class ThinConfig(NamedTuple):
     qkv: Tiling = Tiling(16, 4, rows=16, prefetch="gate_up")
     o: Tiling = Tiling(8, 4, registers=255, prefetch="down")  # with no limit given, ptxas spills on Ada
     gate_up: Tiling = Tiling(40, 4)
+    few_gate_up: Tiling | None = Tiling(64, 8)  # in its place, for as many rows as this multiplies at once
     down: Tiling = Tiling(16, 8)
     head: Tiling = Tiling(32, 4)
     attention_warps: int = 8
     attention_positions: int = 64  # of one warp; fewer where heads are wider than usual
     attention_queries: int = 16  # multiplied at once, at least
+
+    def tiling(self, product: str, rows: int) -> Tiling:
+        if product == "gate_up" and self.few_gate_up and rows <= self.few_gate_up.rows:
+            return self.few_gate_up
+        return getattr(self, product)
 
 
 class _Buffers(NamedTuple):
@@ -135,7 +141,7 @@ class ThinStep:
 
     def _project(self, kernel: Any, product: str, block: int | None, x: Tensor, *rest: Tensor | int | None) -> None:
         matrix = self._matrices[product if block is None else f"blocks.{block}.{product}"]
-        tiling: Tiling = getattr(self._config, product).fitted(matrix.inputs)
+        tiling = self._config.tiling(product, len(x)).fitted(matrix.inputs)
         later = self._matrices.get(_next_use(tiling.prefetch, product, block))
         ahead = (later or matrix).fragments.view(torch.float16)  # a prefetch counts in fp16, whatever the bytes hold
         grid = cdiv(matrix.outputs, tiling.outputs), min(cdiv(len(x), tiling.rows), tiling.row_programs)
