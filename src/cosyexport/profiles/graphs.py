@@ -114,6 +114,7 @@ def _talker(dims: ModelDims, limits: Limits) -> GraphSpec:
         memory=Memory(weight_copies=1.5),
         buckets={"rows": POWERS_OF_TWO, "new": (16, 128, 256), "context": POWERS_OF_TWO[8:]},
         specialized=True,
+        has_few_rows=True,
         refittable=not talker.quantization,  # a refit would leave the 8-bit values as they were
         blocks=tuple(f"blocks.{n}" for n in range(talker.layers)),
     )

@@ -104,6 +104,7 @@ class GraphSpec:
     blocks: tuple[str, ...] = ()  # modules of that network whose outputs keep their names in the graph
     fused_attention: bool = False  # whether an engine may keep its fp16 scores in float32, inside one kernel
     specialized: bool = False  # whether kernels compiled for one shape pay for their compilation
+    has_few_rows: bool = False  # whether its products mostly have too few rows to fill a card
     refittable: bool = False  # whether fine-tunes replace its weights so often that its plan should take new ones
 
     def rung(self, name: str) -> Rung:

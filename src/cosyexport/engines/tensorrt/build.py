@@ -11,6 +11,7 @@ import torch
 
 from cosyexport.engines.tensorrt.library import failure, is_rtx, logger, tensorrt
 from cosyexport.engines.tensorrt.refit import weights_of
+from cosyexport.engines.tensorrt.slicing import slice_products
 from cosyexport.engines.tensorrt.turns import turn_on_gpu
 from cosyexport.profiles.rungs import Capability
 from cosyexport.profiles.spec import Axis, GraphSpec
@@ -34,6 +35,8 @@ def build_plan(
                 if any(isinstance(size, Axis) for size in tensor.shape):
                     profiles[-1].add(tensor.name, *(tensor.sized(sizes) for sizes in profile.corners()))
         parsed = polygraphy.network_from_onnx_path(str(graph), strongly_typed=True)
+        if is_rtx() and spec.has_few_rows:
+            slice_products(parsed[1])
         # Refitting needs a GPU even at the build, and classic TensorRT 11.3 may drop a refittable product's bias.
         may_refit = is_rtx() and card is None and spec.refittable
         refittable = weights_of(graph) if may_refit else {}
