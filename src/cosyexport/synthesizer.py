@@ -17,7 +17,7 @@ from cosyexport.errors import CosyExportError
 from cosyexport.options import LoadOptions
 from cosyexport.runtime.acoustic.flow.block_manager import CacheStats
 from cosyexport.runtime.acoustic.sample_rate import checked_rate, resampled
-from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Read
+from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Planner, Read
 from cosyexport.runtime.async_text import AsyncText, running_loop
 from cosyexport.runtime.pipeline import Plan
 from cosyexport.runtime.request import SPEEDS, Admission, Request, Sampling, number_within, whole_number
@@ -126,7 +126,7 @@ class Synthesizer:
         speed = number_within("speed", speed, *SPEEDS)
         rate = checked_rate(sample_rate)
         voice = self._chosen(voice)
-        plan = self._plan(voice)
+        plan = self._planner(voice).offline
         with self._admission.enter() as request:
             readers = self._readers(_blocking(text, request), voice, instruct, normalize, sampling, request)
             chunks = self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)
@@ -169,9 +169,12 @@ class Synthesizer:
             bool(early_first_chunk),
         )
         voice = self._chosen(voice)
-        plan = self._plan(voice, None if offline else chunking)
+        planner = self._planner(voice)
         request = self._admission.enter()
         try:
+            plan: Plan = planner.offline
+            if not offline:
+                plan = partial(planner.streaming, chunking=chunking, has_time=self._pipeline.has_time(request.playback))
             arriving = None
             if isinstance(text, AsyncIterable):
                 arriving = request.track(AsyncText(text))
@@ -214,9 +217,11 @@ class Synthesizer:
         """The mel (80, 2n) of n tokens. `streaming` applies the chunk mask."""
         ids = checked_ids("speech tokens", tokens, self._dims.flow.encoder.vocab)
         voice = self._chosen(voice)
-        plan = self._plan(voice, WHOLE if streaming else None, len(ids))
+        planner = self._planner(voice, len(ids))
+        read = reader_of(iter(ids))
+        windows = planner.streaming(read, WHOLE) if streaming else planner.offline(read)
         with self._admission.enter() as request:
-            return self._pipeline.mel(plan(reader_of(iter(ids))), voice, request)
+            return self._pipeline.mel(windows, voice, request)
 
     def vocode(self, mel: Any, noise: Any = None) -> np.ndarray:
         """The audio (480 * frames,) of a mel. `noise` (samples, 9) replaces the source's fixed noise."""
@@ -234,7 +239,7 @@ class Synthesizer:
         speed = number_within("speed", speed, *SPEEDS)
         rate = checked_rate(sample_rate)
         voice = self._chosen(voice)
-        plan = self._plan(voice)
+        plan = self._planner(voice).offline
         with self._admission.enter() as request:
             ids = checked_ids("recording's tokens", self._frontend.speech_tokens(source), self._dims.flow.encoder.vocab)
             readers = (reader_of(iter(ids)) for _ in range(1))
@@ -266,12 +271,10 @@ class Synthesizer:
             return self.voice(voice)
         return self._frontend.fitted(voice)
 
-    def _plan(self, voice: Voice, chunking: Chunking | None = None, tokens: int = UNLIMITED) -> Plan:
+    def _planner(self, voice: Voice, tokens: int = UNLIMITED) -> Planner:
         planner = self._pipeline.planner(voice)
         planner.check_room(tokens)
-        if chunking is None:
-            return planner.offline
-        return partial(planner.streaming, chunking=chunking)
+        return planner
 
     def _readers(
         self,

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from cosyexport.artifacts.contents import Contents
 from cosyexport.models.hift import noise_from_start
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask
 from cosyexport.runtime.acoustic.render import Render
-from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Planner, Window
+from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Planner, Window, never
 from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.talker.speech_tokens import reader_of
 
@@ -27,9 +28,9 @@ def reference(fp32_bundle):
     return Contents.open(fp32_bundle).reference()
 
 
-def plan(reference, max_frames, prompt, count, chunking, head_start=False):
+def plan(reference, max_frames, prompt, count, chunking, head_start=False, has_time=never):
     planner, read = Planner(reference.dims.flow, max_frames, prompt, head_start), reader_of(iter(range(count)))
-    return list(planner.offline(read) if chunking is None else planner.streaming(read, chunking))
+    return list(planner.offline(read) if chunking is None else planner.streaming(read, chunking, has_time))
 
 
 @settings(max_examples=600)
@@ -62,6 +63,48 @@ def test_with_all_context_a_token_has_one_window_start_whatever_the_chunks(refer
 def test_default_chunks_are_the_originals(reference):
     assert [w.keep_to for w in plan(reference, 3000, 18, 400, Chunking())] == [32, 82, 182, 282, 382, 400]
     assert [w.keep_to for w in plan(reference, 3000, 18, 90, Chunking(25, 8, 100, True))] == [8, 32, 82, 90]
+
+
+def test_a_listener_with_time_in_hand_skips_to_the_largest_chunks(reference):
+    def ends(chunking, most_times):
+        windows = plan(reference, 3000, 18, 300, chunking, has_time=lambda times: times <= most_times)
+        return [w.keep_to for w in windows]
+
+    assert ends(Chunking(), 100 / 32) == [32, 132, 232, 300]
+    assert ends(Chunking(), 3) == [32, 82, 182, 282, 300]
+    for chosen in Chunking(left_context=25), Chunking(first_chunk=25), Chunking(early_first_chunk=True):
+        assert ends(chosen, 100) == ends(chosen, 0)
+
+
+@settings(max_examples=300)
+@given(st.integers(25, 300), st.integers(0, 200), st.integers(1, 700), st.integers(1, 150), st.randoms())
+def test_skipping_sizes_moves_no_windows_start(reference, room, prompt, count, most, random):
+    sizes = reference, 2 * (room + prompt), prompt, count
+    windows = plan(*sizes, Chunking(max_chunk=most), has_time=lambda _: random.random() < 0.5)
+    starts = [(token, w.start) for w in windows for token in range(w.keep_from, w.keep_to)]
+    assert starts == [(token, w.start) for w in plan(*sizes, WHOLE) for token in range(w.keep_from, w.keep_to)]
+    assert all(w.end - w.start <= room for w in windows)
+
+
+def test_a_listener_has_time_if_its_audio_outlasts_the_wait_with_a_margin(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 10.0)
+    playback = Playback(live=True)
+    monkeypatch.setattr(time, "monotonic", lambda: 10.2)
+    assert not playback.has_time(1)
+    playback.played(1.0)
+    assert playback.has_time(3)
+    assert not playback.has_time(4)
+
+
+@pytest.mark.parametrize(("backlog", "chunks"), [(0, 3), (2, 2)])
+def test_only_a_busy_machine_skips_sizes(tts, golden, monkeypatch, backlog, chunks):
+    voice, request = flow_voice(golden, 0), {"seed": 0, **exactly(120)}
+    whole = tts.vocode(tts.mel(tts.tokens(TEXT, voice, **request), voice, streaming=True))
+    monkeypatch.setattr(Playback, "has_time", lambda self, times: True)
+    monkeypatch.setattr(tts._pipeline, "_backlog", lambda: backlog)
+    parts = list(tts.stream(TEXT, voice, **request))
+    assert len(parts) == chunks
+    assert error(np.concatenate(parts), whole) < 1e-2
 
 
 @settings(max_examples=300)

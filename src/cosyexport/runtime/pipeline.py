@@ -19,7 +19,7 @@ from cosyexport.runtime.acoustic.silence import SilenceTrimmer, silence_threshol
 from cosyexport.runtime.acoustic.speed import MelStretcher
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
 from cosyexport.runtime.acoustic.vocoder_scheduler import VocoderScheduler
-from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, Planner, Read, Window
+from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, HasTime, Planner, Read, Window, never
 from cosyexport.runtime.cuda_graphs import joined
 from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.request import Request, Sampling
@@ -87,6 +87,11 @@ class Pipeline:
         may_vary = not self._batch_invariant
         head_start = may_vary and self.flow_worker.cache.capacity > 0 and self._backlog() < BUSY_JOBS
         return Planner(self.dims.flow, self._max_frames, len(voice.tokens), head_start, self._vocoder_lookahead)
+
+    def has_time(self, playback: Playback) -> HasTime:
+        """When a new stream may skip to its largest chunks: only on a busy machine, which fewer windows relieve."""
+        is_busy = self._backlog() >= BUSY_JOBS
+        return playback.has_time if is_busy and not self._batch_invariant else never
 
     def token_readers(self, prompts: Iterable[Prompt | Pause], sampling: Sampling, request: Request) -> Generator[Read]:
         """Yield a reader of speech tokens for each piece of the text, and a `Silence` for each pause."""

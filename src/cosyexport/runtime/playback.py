@@ -6,6 +6,7 @@ import math
 import time
 
 OFFLINE_PATIENCE_S = 2.0  # how long work that nobody is listening to yields to streams
+SAFETY = 1.5  # on an estimate of the wait for a chunk
 
 
 class Playback:
@@ -13,7 +14,8 @@ class Playback:
 
     def __init__(self, live: bool = False) -> None:
         self.live = live  # whether anybody listens
-        self.waiting_since = time.monotonic()
+        self._asked_at = time.monotonic()
+        self.waiting_since = self._asked_at
         self.dry_at = -math.inf
         self.last_seconds = 0.0  # of the latest chunk
         self.ended = False
@@ -26,6 +28,11 @@ class Playback:
     def due(self) -> float:
         """First chunks are due at once, and later ones when the listener would run dry."""
         return self.dry_at if self.live else self.waiting_since + OFFLINE_PATIENCE_S
+
+    def has_time(self, times: float) -> bool:
+        """Whether the audio in hand lasts while `times` as much speech is made again, at the pace so far."""
+        now = time.monotonic()
+        return now + SAFETY * times * (now - self._asked_at) < self.dry_at
 
     def played(self, seconds: float) -> None:
         self.waiting_since = time.monotonic()

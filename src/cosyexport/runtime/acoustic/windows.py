@@ -15,6 +15,7 @@ HEAD_START = 5  # the fewest tokens that are worth a chunk of their own
 UNLIMITED = 2**40
 
 Read = Callable[[int], list[int]]  # the next so many tokens; fewer at the end
+HasTime = Callable[[float], bool]  # whether the listener can wait for so many times the speech that it has had
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Chunking:
 
 
 WHOLE = Chunking(0, UNLIMITED, UNLIMITED)  # the chunk mask, in as few windows as the profile allows
+
+
+def never(times: float) -> bool:
+    return False
 
 
 class _TokenBuffer:
@@ -117,16 +122,19 @@ class Planner:
             yield buffer.window(start, done, keep_to, end, streaming=False)
             done = keep_to
 
-    def streaming(self, read: Read, chunking: Chunking) -> Iterator[Window]:
-        """Windows under the chunk mask. They end on its borders, which count from the start of the prompt."""
+    def streaming(self, read: Read, chunking: Chunking, has_time: HasTime = never) -> Iterator[Window]:
+        """Windows under the chunk mask. They end on its borders, which count from the start of the prompt.
+
+        Their size doubles. An exact stream of default chunks skips to the largest as soon as it `has_time` for that.
+        """
         buffer = _TokenBuffer(read, self._lookahead)
         is_exact = chunking.left_context == 0
+        has_default_start = chunking.first_chunk is None and not chunking.early_first_chunk
         size = chunking.first_chunk or FIRST_CHUNK
         wanted = size if chunking.early_first_chunk else self._border_after(size - 1)
         start, end = self._span(0, wanted, chunking.left_context)
         done = self._border_after(self._shortest_head_start - 1)
-        may_split = self._head_start and chunking.first_chunk is None and not chunking.early_first_chunk
-        if may_split and done < end and buffer.reach(done) == UNLIMITED:
+        if self._head_start and has_default_start and done < end and buffer.reach(done) == UNLIMITED:
             yield replace(buffer.window(0, 0, done, done, streaming=True), continued=True, is_head_start=True)
         else:
             done = 0
@@ -145,6 +153,10 @@ class Planner:
             wanted = self._border_after(done + size - 1)
             start, end = self._span(done, wanted, chunking.left_context)
             yield replace(window, continued=start == window.start and not window.last)
+            if is_exact and has_default_start and has_time(chunking.max_chunk / done):
+                size = chunking.max_chunk
+                wanted = self._border_after(done + size - 1)
+                start, end = self._span(done, wanted, chunking.left_context)
 
     def _span(self, done: int, wanted: int, left_context: int) -> tuple[int, int]:
         """Where the window starts and ends that continues after `done`, up to `wanted` if that fits."""
