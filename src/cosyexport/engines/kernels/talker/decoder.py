@@ -30,8 +30,8 @@ class KernelConfig(NamedTuple):
     thin: ThinConfig = ThinConfig()
     most_thin_rows: int = 16
     decode: TiledConfig = TiledConfig(
-        qkv=Tile(64, 32, 128),
-        o=Tile(64, 32, 64, splits=2, stages=8),
+        qkv=Tile(32, 32, 128),
+        o=Tile(32, 32, 64, splits=2, stages=8),
         gate_up=Tile(64, 64, stages=6),
         down=Tile(64, 32, 64, splits=4, stages=6),
         head=Tile(64, 64),
@@ -50,6 +50,9 @@ class KernelConfig(NamedTuple):
 
 def _default_config(dims: TalkerDims, device: torch.device) -> KernelConfig:
     config = KernelConfig()
+    if dims.quantization:
+        decode = config.decode._replace(down=Tile(32, 32, 128, splits=4))
+        config = config._replace(thin=config.thin._replace(few_gate_up=None), decode=decode)
     if multiplies_from_shared_memory(device):
         return config
     # On other cards, tiles larger than these would spill registers.
