@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -63,11 +64,25 @@ def test_no_call_holds_more_than_96_blocks(default_specs):
     assert max(sizes["rows"] // 2 * sizes["blocks"] for sizes in default_specs["flow_cached"].padded_shapes()) == 96
 
 
+def solver_for(dims):
+    specs = runtime_graphs(dims, Limits())
+    plain, cached = (Mock(spec=["spec"], device=torch.device("meta"), rung=FP32, capturable=True) for _ in range(2))
+    plain.spec, cached.spec = specs["flow"], specs["flow_cached"]
+    return PaddedSolver(dims, plain, cached, None)
+
+
 def test_the_warm_up_pushes_out_none_of_its_own_recordings(contents, default_specs):
-    plain, cached = (Mock(spec=["spec", "device"], device=CPU) for _ in range(2))
-    plain.spec, cached.spec = default_specs["flow"], default_specs["flow_cached"]
-    batches = list(PaddedSolver(contents.dims, plain, cached, None).usual_batches())
+    batches = list(solver_for(contents.dims).usual_batches())
     assert len(batches) + len(default_specs["encoder"].padded_shapes()) < MAX_RECORDINGS
+
+
+def test_the_warm_up_outgrows_none_of_its_buffers(contents):
+    flow = contents.dims.flow
+    released = replace(flow, estimator=replace(flow.estimator, width=1024, heads=16, depth=22))
+    solver = solver_for(replace(contents.dims, flow=released))
+    for lengths, blocks in solver.usual_batches():
+        solver._lay_out({"rows": 2 * len(lengths), "frames": lengths[0]} | ({"blocks": blocks} if blocks else {}))
+    assert len(solver._memory._blocks) == 1
 
 
 def test_parity_tries_the_deep_profile_and_unequal_pasts_in_the_widest_batch(contents, runners):

@@ -55,10 +55,10 @@ class Pipeline:
         self._max_frames = runners["flow"].spec.longest("frames")
         _, self._vocoder_lookahead = context_frames(dims.vocoder)
         self.vocoder_worker = VocoderScheduler(dims, runners, batch_invariant)
-        self.flow_worker = FlowScheduler(dims, runners, self.vocoder_worker, batch_invariant, cache_gb)
+        self.talker_worker: TalkerScheduler | None = None
+        self.flow_worker = FlowScheduler(dims, runners, self.vocoder_worker, batch_invariant, cache_gb, self._talking)
         self.vocoder_worker.start()
         self.flow_worker.start()
-        self.talker_worker: TalkerScheduler | None = None
         self.talker: Talker
         if isinstance(talker, TalkerModel):
             self.talker_worker = TalkerScheduler(talker, batch_invariant, self._backlog)
@@ -198,6 +198,10 @@ class Pipeline:
 
     def _backlog(self) -> int:
         return self.flow_worker.backlog + len(self.vocoder_worker.jobs)
+
+    def _talking(self) -> int:
+        generations = self.talker_worker.jobs if self.talker_worker else []
+        return len(generations) if any(each.is_awaited for each in generations) else 0
 
     def _seconds(self, audio: np.ndarray) -> float:
         return len(audio) / self.dims.mel.sample_rate

@@ -10,7 +10,7 @@ PADDING = 1.35  # the most that a batch may hold for each frame of its own
 FREE_FRAMES = 128  # of padding beyond that, which cost less than a second call
 
 
-def worth_padding(lengths: Sequence[int]) -> bool:
+def worth_padding(lengths: Sequence[int], free_frames: int = FREE_FRAMES) -> bool:
     """Whether rows of these lengths, padded to the longest, make a batch that is neither too large nor too empty."""
     padded_frames = len(lengths) * max(lengths)
-    return padded_frames <= min(BATCH_FRAMES, PADDING * sum(lengths) + FREE_FRAMES)
+    return padded_frames <= min(BATCH_FRAMES, PADDING * sum(lengths) + free_frames)

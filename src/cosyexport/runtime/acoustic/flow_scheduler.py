@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -21,6 +21,7 @@ from cosyexport.runtime.acoustic.flow.padded_solver import PaddedSolver
 from cosyexport.runtime.acoustic.flow.solver import Solver
 from cosyexport.runtime.acoustic.flow.stage import FlowStage
 from cosyexport.runtime.acoustic.flow.task import Span
+from cosyexport.runtime.acoustic.gathering import Gathering
 from cosyexport.runtime.acoustic.render import PromptRender, Render, isolated, not_finite
 from cosyexport.runtime.acoustic.turns import Turns
 from cosyexport.runtime.acoustic.vocoder_scheduler import VocoderScheduler
@@ -42,6 +43,7 @@ class FlowScheduler(Worker[Render]):
         vocoding: VocoderScheduler,
         batch_invariant: bool,
         cache_gb: float | None,
+        talking: Callable[[], int],
     ) -> None:
         super().__init__("flow", runners["flow"].device)
         self._batch_invariant = batch_invariant
@@ -61,6 +63,8 @@ class FlowScheduler(Worker[Render]):
         else:
             self.solver = PaddedSolver(dims, plain, cached, graphs)
             shape = cache_block_shape(dims)
+        on_engines = isinstance(self.solver, PaddedSolver) and plain.capturable
+        self._gathering = Gathering(talking) if on_engines else None
         dtype = torch.float32
         budget = 0
         if cached is not None:
@@ -125,11 +129,23 @@ class FlowScheduler(Worker[Render]):
         return {job for job in without_room if job.playback.dry_at > now + backlog_s + ROOM_MARGIN_S}
 
     def _gather(self) -> bool:
-        """Wait once before a thin batch, if the vocoder keeps the machine busy meanwhile.
+        """Wait before a thin batch, if another stage keeps the machine busy meanwhile. Returns whether it did.
 
         Every batch reads all the weights at every step, so twice the jobs take far less than twice the time.
         """
-        is_thin = self.backlog < FULL_BATCH_JOBS and not self._batch_invariant
+        if self._batch_invariant:
+            return False
+        if self._gathering is None:
+            return self._wait_for_vocoder()
+        ready = [job.playback for job in self.jobs if job not in self._put_off]
+        if not self._gathering.waits(ready, time.monotonic()):
+            return False
+        self.pause(RETRY_S)
+        return True
+
+    def _wait_for_vocoder(self) -> bool:
+        """Wait once for each thin batch."""
+        is_thin = self.backlog < FULL_BATCH_JOBS
         self._has_gathered = is_thin and not self._has_gathered and not self._vocoding.idle.is_set()
         if self._has_gathered:
             self._vocoding.idle.wait(GATHER_S)

@@ -16,13 +16,14 @@ from cosyexport.engines.runner import Runner, empty_tensor
 from cosyexport.engines.scratch import Scratch
 from cosyexport.models.flow import starting_noise
 from cosyexport.profiles.spec import Sizes
-from cosyexport.runtime.acoustic.batching import BATCH_FRAMES, WARM_FRAMES, worth_padding
+from cosyexport.runtime.acoustic.batching import BATCH_FRAMES, FREE_FRAMES, WARM_FRAMES, worth_padding
 from cosyexport.runtime.acoustic.flow.euler import GuidedEuler
 from cosyexport.runtime.acoustic.flow.solver import Encoded, gather_inputs
 from cosyexport.runtime.acoustic.flow.task import Span
 from cosyexport.runtime.cuda_graphs import CudaGraphs, upload
 
 WARM_BLOCKS = 40  # seconds of a stream's past: its prompt, and a long piece of text
+ENGINE_FREE_FRAMES = 512  # of padding: an engine's call takes as long as these do, before it solves any
 
 Buffers = dict[str, Tensor]  # a graph's inputs by name, and its `entries` if it has a cache
 
@@ -54,17 +55,19 @@ class PaddedSolver:
         self._device = plain.device
         self._noise = starting_noise(dims.mel.bins).to(self._device)
         self._euler = GuidedEuler(dims.flow, self._device)
+        self._free_frames = ENGINE_FREE_FRAMES if plain.capturable else FREE_FRAMES
         self._memory = Scratch()
         self._buffers: dict[Hashable, Buffers] = {}  # by shape. They all lie in `_memory`, over each other
         self.longest_cached = 0 if cached is None else cached.spec.longest("frames")
 
     def fits(self, spans: Sequence[Span]) -> bool:
         is_uniform = len({span.uses_cache for span in spans}) == 1
-        return is_uniform and self._sizes(spans) is not None and worth_padding([span.frames for span in spans])
+        lengths = [span.frames for span in spans]
+        return is_uniform and self._sizes(spans) is not None and worth_padding(lengths, self._free_frames)
 
     def usual_batches(self) -> Iterator[tuple[list[int], int | None]]:
         for runner in filter(None, (self._cached, self._plain)):  # the cached graph takes more memory
-            for sizes in runner.spec.largest_first():
+            for sizes in sorted(runner.spec.largest_first(), key=self._frames_held, reverse=True):
                 lengths = [sizes["frames"]] * (sizes["rows"] // self._euler.rows)
                 # A batch within the limit may be padded beyond it.
                 is_usual = sizes["frames"] <= WARM_FRAMES and sum(lengths) <= BATCH_FRAMES * 3 // 2
@@ -86,6 +89,10 @@ class PaddedSolver:
             self._graphs(("euler", shape), partial(self._euler_step, buffers))
             _copy_each(new.in_blocks(step), new.in_buffer)
         return [buffers["x"][row, : span.frames] for row, span in enumerate(spans)]
+
+    def _frames_held(self, sizes: Sizes) -> int:
+        """What the buffers' size follows. Memory that they outgrow is never freed."""
+        return sizes["rows"] * (sizes["frames"] + sizes.get("blocks", 0) * self._chunk_frames)
 
     def _sizes(self, spans: Sequence[Span]) -> dict[str, int] | None:
         sizes = {"rows": self._euler.rows * len(spans), "frames": max(span.frames for span in spans)}

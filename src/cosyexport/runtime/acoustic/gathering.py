@@ -1,0 +1,32 @@
+"""On the engines, the flow waits for fuller batches while most streams are with the talker.
+
+The talker's engine all but stops while the flow's runs, so a flow that took each window as it came would starve it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cosyexport.runtime.playback import Playback
+
+TALKING_SHARE = 0.7  # a batch is full once it has a job for this share of the talker's rows
+FEWEST_TALKING = 3
+LONGEST_WAIT_S = 0.08
+MARGIN_S = 0.5  # of audio, which every listener must have in hand
+
+
+class Gathering:
+    def __init__(self, talking: Callable[[], int]) -> None:
+        """`talking` counts the talker's rows, if any of them is about to bring a job."""
+        self._talking = talking
+        self._until: float | None = None
+
+    def waits(self, playbacks: Sequence[Playback], now: float) -> bool:
+        """Whether the flow should wait for more jobs than those of these listeners."""
+        until = self._until or now + LONGEST_WAIT_S
+        rows = self._talking()
+        is_thin = rows >= FEWEST_TALKING and 0 < len(playbacks) < TALKING_SHARE * rows
+        is_urgent = any(playback.has_begun and playback.due < now + MARGIN_S for playback in playbacks)
+        waits = is_thin and not is_urgent and now < until
+        self._until = until if waits else None
+        return waits
