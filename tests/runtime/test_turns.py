@@ -29,13 +29,21 @@ def crowd(count):
     return jobs
 
 
-@pytest.mark.parametrize(("room", "limit", "running"), [(6, 99, 6), (99, 5, 5), (0, 99, FEWEST_STREAMS)])
+@pytest.mark.parametrize(("room", "limit", "running"), [(6, 99, 6), (99, 7, 7), (0, 99, FEWEST_STREAMS)])
 def test_the_oldest_run_as_far_as_the_cache_and_the_limit_allow(monkeypatch, room, limit, running):
     monkeypatch.setattr(block_manager, "NEW_STREAMS_GB", (limit * STREAM + 0.5) / 1e9)
     turns, jobs = Turns(cache_of(room * STREAM)), crowd(12)
     assert turns.waiting(jobs[::-1], 0) == set(jobs[running:])
     jobs[0].playback.ended = True
     assert turns.waiting(jobs[1:], 0) == set(jobs[running + 1 :])
+
+
+@pytest.mark.parametrize(("room", "running"), [(99, 20), (12, 12)])
+def test_half_of_a_large_crowd_runs_if_the_cache_has_room(monkeypatch, room, running):
+    monkeypatch.setattr(block_manager, "NEW_STREAMS_GB", 5 * STREAM / 1e9)
+    turns, jobs = Turns(cache_of(room * STREAM)), crowd(40)
+    for _ in range(2):  # asking again lets no more begin
+        assert turns.waiting(jobs, 0) == set(jobs[running:])
 
 
 def test_a_stream_that_has_grown_takes_the_room_of_several():

@@ -40,7 +40,8 @@ class Turns:
         new = {job: blocks for job in jobs if (blocks := self._blocks_to_begin(job))}
         if not new:
             return set()
-        free = self._cache.room_for_new_voices() - sum(turn.blocks for turn in self._running.values())
+        taken = sum(turn.blocks for turn in self._running.values())
+        free = self._cache.room_for_new_voices(taken + sum(new.values())) - taken
         for job in sorted(new, key=lambda each: each.playback.waiting_since):
             if job.playback in self._running:
                 continue  # with its prompt's job

@@ -26,6 +26,7 @@ CPU_BUDGET_GB = 4.0  # a voice and 15 s of speech, at the released size in float
 KNOWN_VOICES_SHARE = 0.75  # of the cache, which streams cannot take from known voices
 NEW_VOICE_BLOCKS = 16  # kept of the latest voices that came only once, in case they come again
 NEW_STREAMS_GB = 7.5  # for the streams in new voices that run at once: about nine, at the released size
+CROWD_SHARE = 0.5  # of a larger crowd of them, which runs at once: nine leave a large card's batches thin
 STALLED_S = 10.0  # a stream that asks for nothing this long is waiting for its reader or its text
 SHORTAGE_SHARE = 0.75  # of its blocks, which the cache keeps when the card's memory runs out
 FIRST_SHORTAGE_S = 1.0  # how long it stays that small. The time doubles with each further shortage
@@ -101,11 +102,12 @@ class BlockManager:
             return self._shortage_blocks
         return self.capacity
 
-    def room_for_new_voices(self) -> int:
-        """How many blocks the streams in voices that are not cached should take between them."""
+    def room_for_new_voices(self, wanted: int) -> int:
+        """How many blocks the streams in voices that are not cached may take between them, of those `wanted`."""
         with self._lock:
             recent, _ = self._voices.known(time.monotonic())
-        return min(int(1e9 * NEW_STREAMS_GB) // self._block_bytes, self.room - len(self._protected(recent)))
+        granted = max(int(1e9 * NEW_STREAMS_GB) // self._block_bytes, int(CROWD_SHARE * wanted))
+        return min(granted, self.room - len(self._protected(recent)))
 
     @contextmanager
     def table(self) -> Iterator[BlockTable]:
