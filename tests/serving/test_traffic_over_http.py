@@ -65,8 +65,21 @@ def test_a_socket_gives_all_of_the_audio_and_its_errors(serving, monkeypatch):
     assert "COSYEXPORT_API_KEY" in run(*asked, status=2).stderr
     monkeypatch.setenv("COSYEXPORT_API_KEY", "secret")
     assert "nobody" in run(*asked, "--voice", "nobody", status=2).stderr
-    body = {"input": "Hello.", "voice": "ann", "trim_silence": False, **length_fields(20)}
+    body = {"input": "Hello.", "voice": "ann", "trim_silence": False, **length_fields(40)}
     with closing(SpeechSocket(url, "secret")) as client:
         streamed = [chunk.seconds for chunk in client.speak(body, streaming=True)]
         (whole,) = client.speak(body, streaming=False)
-    assert len(streamed) > 1 and sum(streamed) == pytest.approx(0.8) == whole.seconds
+    assert len(streamed) > 1 and sum(streamed) == pytest.approx(1.6) == whole.seconds
+
+
+def test_a_socket_is_kept_for_the_next_request_unless_its_answer_was_left(serving):
+    server = serving()
+    body = {"input": "Hello.", "voice": "ann", "trim_silence": False, **length_fields(40)}
+    with closing(SpeechSocket(socket_url(server), None)) as client:
+        list(client.speak(body, streaming=True))
+        first = set(server.state.sockets)
+        list(client.speak(body, streaming=True))
+        assert len(first) == 1 and server.state.sockets == first
+        with closing(client.speak(body, streaming=True)) as left:
+            next(left)
+        assert sum(chunk.seconds for chunk in client.speak(body, streaming=True)) == pytest.approx(1.6)
