@@ -31,8 +31,10 @@ from cosyexport.serving.web.transfer import SLICE_BYTES, check_size, send_within
 from cosyexport.serving.web.utterance import Sentence, SocketUtterance
 
 MAX_WAITING_UTTERANCES = 256  # beyond these, the socket is not read until one has been spoken
-# Clients queue frames by number, and stop reading until most are used. Larger ones make a slow reader look stalled.
-LIVE_FRAME_BYTES = 1 << 14
+# Each frame is a write that holds the GIL, so few are best. But clients queue frames by number, and stop reading until
+# most are used: so many must play within the client's timeout, or a listener would look stalled.
+QUEUED_FRAMES = 30
+LIVE_FRAME_UNIT = 1 << 14  # bytes
 FILE_FRAME_BYTES = 1 << 20  # a whole file is one frame, up to the size that clients take by default
 # Reading a message takes the GIL from the model's threads, so a socket that floods is read in rounds, with rests.
 MESSAGES_PER_ROUND = 100
@@ -255,7 +257,7 @@ class Session:
         started_at = time.perf_counter()
         status = CLIENT_GONE
         sent = 0
-        frame_bytes = LIVE_FRAME_BYTES if speaker.live else FILE_FRAME_BYTES
+        frame_bytes = self._frame_bytes(speaker)
 
         async def send_audio(part: bytes) -> None:
             nonlocal sent
@@ -294,6 +296,13 @@ class Session:
         failed = status not in (200, CLIENT_GONE)
         await self._send_json("audio.done", **position, total_bytes=sent, error=failed, cut_off=synthesis.cut_off)
         return failed
+
+    def _frame_bytes(self, speaker: Speaker) -> int:
+        if not speaker.live:
+            return FILE_FRAME_BYTES
+        seconds = self._settings.client_timeout / QUEUED_FRAMES
+        units = round(min(seconds * speaker.bytes_per_s, SLICE_BYTES) / LIVE_FRAME_UNIT)
+        return max(1, units) * LIVE_FRAME_UNIT
 
     async def _send_error(self, error: ApiError, seconds: float | None = None, **more: Any) -> None:
         fields = {name: value for name, value in error.fields().items() if name != "type"}

@@ -62,12 +62,15 @@ class Speaker:
         return self.synthesis.chunking is not None
 
     @property
+    def bytes_per_s(self) -> float:
+        return self.rate * self.format.bits_per_sample / 8
+
+    @property
     def timeout_factor(self) -> float:
         """How much longer the client may take. One that reads as it plays is slow if the audio has few bytes."""
         if not self.live:
             return 1
-        bytes_per_s = self.rate * self.format.bits_per_sample / 8
-        return max(1, SLOW_BYTES_PER_S / bytes_per_s)
+        return max(1, SLOW_BYTES_PER_S / self.bytes_per_s)
 
 
 def _voice(options: SpeechOptions, service: Service) -> Voice:
