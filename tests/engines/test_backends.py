@@ -19,6 +19,7 @@ from cosyexport.engines.runner import MEMORY_REMEDY, EngineError
 from cosyexport.engines.tensorrt import build as trt_build
 from cosyexport.engines.tensorrt import library
 from cosyexport.engines.tensorrt.backend import TensorRt
+from cosyexport.engines.tensorrt.slicing import count_slices, slice_products
 from cosyexport.errors import MachineError
 from cosyexport.profiles.graphs import runtime_graphs
 from cosyexport.profiles.rungs import BF16, FLOW_LADDER
@@ -53,6 +54,27 @@ def test_tensorrt_fuses_the_flows_attention_and_not_the_talkers(contents, tmp_pa
         trt_build.build_plan(spec, contents.graph(spec, spec.ladder[0]), tmp_path / name, card=(7, 5))
         fused[name] = (tmp_path / name).read_bytes().count(b"function={ name=_gemm_mha") / len(spec.profiles)
     assert fused == {"flow": contents.dims.flow.estimator.depth, "talker": 0}
+
+
+@pytest.mark.parametrize(("shape", "slices"), [((4864, 896), 19), ((896, 1152), 7), ((896, 9728), 1), ((200, 64), 1)])
+def test_a_product_is_cut_into_equal_slices_until_it_fills_a_card(shape, slices):
+    assert count_slices(*shape) == slices
+
+
+@needs_rtx
+def test_slices_take_the_place_of_the_talkers_deep_products(contents):
+    """Of the tiny talker's products, only each block's last has more than one tile of inputs."""
+    spec, talker = contents.specs["talker"], contents.dims.talker
+    with trt_build._polygraphy("parse") as polygraphy:
+        parsed = polygraphy.network_from_onnx_path(str(contents.graph(spec, spec.ladder[0])), strongly_typed=True)
+    slice_products(parsed[1])
+    layers = list(parsed[1])
+    inputs = [layer.get_input(place) for layer in layers for place in range(layer.num_inputs)]
+    read = {tensor.name for tensor in inputs if tensor is not None}
+    products = [layer for layer in layers if layer.type.name == "MATRIX_MULTIPLY" and layer.get_output(0).name in read]
+    shapes = [tuple(layer.get_input(1).shape) for layer in products]
+    assert shapes.count((2, talker.mlp_width // 2, talker.width)) == talker.layers
+    assert (talker.mlp_width, talker.width) not in shapes
 
 
 def test_every_layer_norm_has_a_bias_of_its_scales_shape(contents):
