@@ -19,7 +19,7 @@ from cosyexport import Synthesizer
 from cosyexport.artifacts.catalog import runtime_artifacts
 from cosyexport.artifacts.contents import Contents
 from cosyexport.artifacts.kinds.kernels import FusedKernels
-from cosyexport.benchmark.probes import has_released_size_encoders
+from cosyexport.checkpoint.standin.config import SIZES
 from cosyexport.checkpoint.standin.weights import uniform
 from cosyexport.engines.backends import available_backends
 from cosyexport.engines.onnx_runtime import has_cuda
@@ -157,7 +157,7 @@ def test_no_replay_reads_the_hosts_ordinary_memory(tts, golden):
 def test_long_speech_and_arriving_text(tts, golden):
     voice = flow_voice(golden)
     assert len(tts.speak(TEXT, voice, seed=0, **exactly(2000))) == 2000 * 960
-    assert sum(map(len, tts.stream(iter(TEXT), voice, seed=0, **exactly(200)))) == 200 * 960
+    assert sum(map(len, tts.stream(iter(TEXT), voice, seed=0, trim_silence=False, **exactly(200)))) == 200 * 960
 
 
 @pytest.mark.parametrize("speed", [0.8, 4])
@@ -166,16 +166,16 @@ def test_a_stream_at_another_speed(tts, golden, speed):
     parts = [stretch(part, last=n == 2) for n, part in enumerate(mel.to(tts.device).split(40, dim=1))]
     whole = torch.nn.functional.interpolate(mel[None], round(120 / speed), mode="linear")[0]
     assert error(torch.cat(parts, dim=1).cpu(), whole) < 1e-4
-    chunks = list(tts.stream(TEXT, flow_voice(golden), seed=0, speed=speed, **exactly(200)))
+    chunks = list(tts.stream(TEXT, flow_voice(golden), seed=0, speed=speed, trim_silence=False, **exactly(200)))
     assert len(chunks) > 1 and sum(map(len, chunks)) == round(200 * 960 / speed)
     assert 0 < np.abs(np.concatenate(chunks)).max() <= 1
 
 
 def test_a_new_voice_is_the_originals(tts, golden):
-    """The golden voice is of the tiny prompt encoders. Those of full size are compared with ONNX Runtime alone."""
+    """The golden voice is of the tiny prompt encoders. Any others are compared with ONNX Runtime alone."""
     contents = Contents.open(BUNDLE)
     expected = recorded_voice(Frontend(contents.bundle.path("frontend"), contents.dims), golden)
-    if not has_released_size_encoders(contents):
+    if contents.dims.talker.width == SIZES["tiny"].talker_width:
         assert expected.tokens.tolist() == golden["voice.tokens"][0].tolist()
         assert error(expected.speaker, golden["voice.speaker"][0]) < 1e-4
     voice = recorded_voice(tts, golden)
@@ -191,7 +191,7 @@ def test_voices_are_encoded_while_new_shapes_are_recorded(tts, golden):
 
     def speak(n):
         voice = tts.voice((np.resize(wave, 24000 + 7000 * n), 24000), "The rain.")
-        return sum(map(len, tts.stream(TEXT, voice, seed=n, **exactly(30 + n))))
+        return sum(map(len, tts.stream(TEXT, voice, seed=n, trim_silence=False, **exactly(30 + n))))
 
     assert at_once(speak) == [(30 + n) * 960 for n in range(16)]
 
