@@ -27,6 +27,7 @@ def test_bench_reports_what_it_measured_and_nothing_else(fp32_bundle, monkeypatc
         "first_audio_ms",
         "first_sound_ms",
     }
+    assert results["bundle"]["passes"] == 20
     assert results["workload"]["voice_tokens"] == 100 and results["workload"]["text_tokens"] == 40
     assert all(min(stage.values()) > 0 for stage in results["stages"].values())
     assert [(load["mode"], load["concurrency"]) for load in results["loads"]][1:3] == [("streaming", 2), ("offline", 1)]

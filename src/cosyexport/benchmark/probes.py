@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from cosyexport.artifacts.contents import Contents
+from cosyexport.artifacts.kinds.kernels import triton_version
 from cosyexport.artifacts.loading import Runtime
 from cosyexport.bundle.manifest import tool_versions
 from cosyexport.engines.backends import Backend
@@ -78,11 +79,14 @@ def release_memory(device: torch.device) -> None:
 
 def describe_machine(backend: Backend) -> dict[str, Any]:
     versions = tool_versions() | {"python": platform.python_version(), "backend": backend.library}
+    if backend.device.type == "cuda":
+        versions["triton"] = triton_version()
     return {"device": backend.device_name, "versions": versions}
 
 
 def describe_bundle(contents: Contents, runtime: Runtime) -> dict[str, Any]:
-    return {"source": contents.bundle.manifest.source.name, **contents.options.to_json(), "rungs": runtime.precisions}
+    model = {"source": contents.bundle.manifest.source.name, "passes": contents.dims.flow.passes}
+    return {**model, **contents.options.to_json(), "rungs": runtime.precisions}
 
 
 def has_released_size_encoders(contents: Contents) -> bool:

@@ -41,7 +41,7 @@ def why_no_kernels(device: torch.device) -> str | None:
     return None
 
 
-def _triton_version() -> str:
+def triton_version() -> str:
     """Triton's version, or "" on a machine without it, which may still carry another's verdicts into a new export."""
     if not importlib.util.find_spec("triton"):
         return ""
@@ -149,7 +149,7 @@ class FusedKernels(OnBackend):
             plan, plan_sha256 = Path(self._packed).name, bundle.sha256(self._packed)
         return Fingerprint(
             device=self.backend.device_name,
-            library=f"{self.backend.library}, Triton {_triton_version()}, PyTorch {torch.__version__}",
+            library=f"{self.backend.library}, Triton {triton_version()}, PyTorch {torch.__version__}",
             graph_sha256=digest(packed_from, source_digest(self.kernels.packing_files())),
             profile_sha256=digest(source_digest(self.kernels.source_files()), beside),
             plan=plan,
