@@ -154,7 +154,7 @@ class Synthesizer:
         offline: bool = False,
         trim_silence: bool = True,
     ) -> AudioStream:
-        """Chunks of audio as they are made. Sizes are in speech tokens; each chunk doubles, up to `max_chunk`.
+        """Chunks of audio as they are made. Sizes are in speech tokens; chunks grow up to `max_chunk`.
 
         With `trim_silence` the audio begins 50 ms before its first sound.
         With `offline` the chunks are long and join to exactly the audio of `speak`, to write it away in bounded memory.
