@@ -17,13 +17,13 @@ from cosyexport.errors import CosyExportError
 from cosyexport.options import LoadOptions
 from cosyexport.runtime.acoustic.flow.block_manager import CacheStats
 from cosyexport.runtime.acoustic.sample_rate import checked_rate, resampled
-from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Planner, Read
+from cosyexport.runtime.acoustic.windows import UNLIMITED, WHOLE, Chunking, Planner, Read, never
 from cosyexport.runtime.async_text import AsyncText, running_loop
 from cosyexport.runtime.pipeline import Plan
 from cosyexport.runtime.request import SPEEDS, Admission, Request, Sampling, number_within, whole_number
 from cosyexport.runtime.stream import AudioStream
 from cosyexport.runtime.talker.groups import grouped_readers
-from cosyexport.runtime.talker.prompts import Prompter, checked_ids
+from cosyexport.runtime.talker.prompts import Prompter, Prompts, checked_ids
 from cosyexport.runtime.talker.speech_tokens import LocalTalker, reader_of
 from cosyexport.runtime.voices.audio import AudioSource, as_array
 from cosyexport.runtime.voices.voice import Voice
@@ -128,7 +128,8 @@ class Synthesizer:
         voice = self._chosen(voice)
         plan = self._planner(voice).offline
         with self._admission.enter() as request:
-            readers = self._readers(_blocking(text, request), voice, instruct, normalize, sampling, request)
+            prompts = self._prompter(_blocking(text, request), voice, instruct, normalize)
+            readers = self._readers(prompts, sampling, request)
             chunks = self._pipeline.audio(readers, plan, voice, request, live=False, speed=speed)
             audio = np.concatenate(list(self._at_rate(chunks, rate)))
         request.warn_if_cut_off(stacklevel=2)
@@ -172,9 +173,6 @@ class Synthesizer:
         planner = self._planner(voice)
         request = self._admission.enter()
         try:
-            plan: Plan = planner.offline
-            if not offline:
-                plan = partial(planner.streaming, chunking=chunking, has_time=self._pipeline.has_time(request.playback))
             arriving = None
             if isinstance(text, AsyncIterable):
                 arriving = request.track(AsyncText(text))
@@ -182,7 +180,11 @@ class Synthesizer:
                 if loop:  # otherwise the stream's first reader decides on the loop
                     arriving.start(loop)
             live = not offline
-            readers = self._readers(arriving or text, voice, instruct, normalize, sampling, request, live)
+            prompts = self._prompter(arriving or text, voice, instruct, normalize)
+            readers = self._readers(prompts, sampling, request, live)
+            # The pace so far says nothing of text that is still to arrive.
+            has_time = self._pipeline.has_time(request.playback) if prompts.ready else never
+            plan: Plan = partial(planner.streaming, chunking=chunking, has_time=has_time) if live else planner.offline
             trim = live and bool(trim_silence)
             chunks = self._pipeline.audio(readers, plan, voice, request, live=live, speed=speed, trim_silence=trim)
             return AudioStream(self._alive_during(self._at_rate(chunks, rate)), request, arriving)
@@ -205,11 +207,10 @@ class Synthesizer:
         """Speech tokens (n,), 25 to a second."""
         sampling = Sampling.checked(seed, temperature, min_tokens, max_tokens)
         voice = self._chosen(voice)
-        with (
-            self._admission.enter() as request,
-            closing(self._readers(_blocking(text, request), voice, instruct, normalize, sampling, request)) as readers,
-        ):
-            tokens = [token for read in readers for token in read(UNLIMITED)]
+        with self._admission.enter() as request:
+            prompts = self._prompter(_blocking(text, request), voice, instruct, normalize)
+            with closing(self._readers(prompts, sampling, request)) as readers:
+                tokens = [token for read in readers for token in read(UNLIMITED)]
         request.warn_if_cut_off(stacklevel=2)
         return np.array(tokens, np.int64)
 
@@ -276,17 +277,7 @@ class Synthesizer:
         planner.check_room(tokens)
         return planner
 
-    def _readers(
-        self,
-        text: Text,
-        voice: Voice,
-        instruct: str | None,
-        normalize: bool,
-        sampling: Sampling,
-        request: Request,
-        live: bool = False,
-    ) -> Generator[Read]:
-        prompts = self._prompter(text, voice, instruct, normalize)
+    def _readers(self, prompts: Prompts, sampling: Sampling, request: Request, live: bool = False) -> Generator[Read]:
         talker = self._pipeline.talker
         if prompts.ready:
             talker.check(prompts.ready, sampling)

@@ -37,7 +37,7 @@ def test_pieces_share_steps_and_keep_their_tokens(tts, voice, rows):
     assert max(rows) == 8 and len(rows) <= 3 * 6 + 1  # groups of 1, 8 and 2
     rows.clear()
     with tts._admission.enter() as request:
-        readers = tts._readers(TEXT, voice, None, True, Sampling(3, 1.0, 6, 6), request, live=True)
+        readers = tts._readers(tts._prompter(TEXT, voice, None, True), Sampling(3, 1.0, 6, 6), request, live=True)
         one_by_one = [token for read in readers for token in read(100)]
     assert rows == [1] * 11 * 6 and together.tolist() == one_by_one
 

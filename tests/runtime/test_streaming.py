@@ -72,6 +72,7 @@ def test_a_listener_with_time_in_hand_skips_to_the_largest_chunks(reference):
 
     assert ends(Chunking(), 100 / 32) == [32, 132, 232, 300]
     assert ends(Chunking(), 3) == [32, 82, 182, 282, 300]
+    assert ends(Chunking(max_chunk=400), 100) == [32, 132, 300]
     for chosen in Chunking(left_context=25), Chunking(first_chunk=25), Chunking(early_first_chunk=True):
         assert ends(chosen, 100) == ends(chosen, 0)
 
@@ -105,6 +106,12 @@ def test_only_a_busy_machine_skips_sizes(tts, golden, monkeypatch, backlog, chun
     parts = list(tts.stream(TEXT, voice, **request))
     assert len(parts) == chunks
     assert error(np.concatenate(parts), whole) < 1e-2
+
+
+def test_text_that_is_still_arriving_skips_none(tts, golden, monkeypatch):
+    monkeypatch.setattr(Playback, "has_time", lambda self, times: True)
+    monkeypatch.setattr(tts._pipeline, "_backlog", lambda: 2)
+    assert len(list(tts.stream(iter([TEXT]), flow_voice(golden, 0), seed=0, **exactly(120)))) == 3
 
 
 @settings(max_examples=300)

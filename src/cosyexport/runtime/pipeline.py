@@ -89,7 +89,7 @@ class Pipeline:
         return Planner(self.dims.flow, self._max_frames, len(voice.tokens), head_start, self._vocoder_lookahead)
 
     def has_time(self, playback: Playback) -> HasTime:
-        """When a new stream may skip to its largest chunks: only on a busy machine, which fewer windows relieve."""
+        """When a new stream may skip a size of chunk: only on a busy machine, which fewer windows relieve."""
         is_busy = self._backlog() >= BUSY_JOBS
         return playback.has_time if is_busy and not self._batch_invariant else never
 
@@ -200,8 +200,11 @@ class Pipeline:
         return self.flow_worker.backlog + len(self.vocoder_worker.jobs)
 
     def _talking(self) -> int:
+        """How many requests are reading the talker's tokens. A text's pieces that run ahead bring the flow no job."""
         generations = self.talker_worker.jobs if self.talker_worker else []
-        return len(generations) if any(each.is_awaited for each in generations) else 0
+        if not any(each.is_awaited for each in generations):
+            return 0
+        return sum(each.has_been_read for each in generations)
 
     def _seconds(self, audio: np.ndarray) -> float:
         return len(audio) / self.dims.mel.sample_rate

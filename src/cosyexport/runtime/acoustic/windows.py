@@ -11,6 +11,7 @@ from cosyexport.errors import CosyExportError
 OFFLINE_CONTEXT = 50  # of finished mel, which a window continues as it would a prompt
 OFFLINE_OVERLAP = 25  # at a window's end, thrown away and made again with what follows them
 FIRST_CHUNK = 25
+LONGEST_SKIP = 100  # the scheduler expects no longer window after a first one
 HEAD_START = 5  # the fewest tokens that are worth a chunk of their own
 UNLIMITED = 2**40
 
@@ -125,11 +126,12 @@ class Planner:
     def streaming(self, read: Read, chunking: Chunking, has_time: HasTime = never) -> Iterator[Window]:
         """Windows under the chunk mask. They end on its borders, which count from the start of the prompt.
 
-        Their size doubles. An exact stream of default chunks skips to the largest as soon as it `has_time` for that.
+        Their size doubles. An exact stream of default chunks skips a size if it `has_time` for that.
         """
         buffer = _TokenBuffer(read, self._lookahead)
         is_exact = chunking.left_context == 0
         has_default_start = chunking.first_chunk is None and not chunking.early_first_chunk
+        skip_to = min(chunking.max_chunk, LONGEST_SKIP) if is_exact and has_default_start else 0
         size = chunking.first_chunk or FIRST_CHUNK
         wanted = size if chunking.early_first_chunk else self._border_after(size - 1)
         start, end = self._span(0, wanted, chunking.left_context)
@@ -153,8 +155,8 @@ class Planner:
             wanted = self._border_after(done + size - 1)
             start, end = self._span(done, wanted, chunking.left_context)
             yield replace(window, continued=start == window.start and not window.last)
-            if is_exact and has_default_start and has_time(chunking.max_chunk / done):
-                size = chunking.max_chunk
+            if size < skip_to and has_time(skip_to / done):
+                size = skip_to
                 wanted = self._border_after(done + size - 1)
                 start, end = self._span(done, wanted, chunking.left_context)
 
