@@ -184,7 +184,9 @@ class Synthesizer:
             readers = self._readers(prompts, sampling, request, live)
             # The pace so far says nothing of text that is still to arrive.
             has_time = self._pipeline.has_time(request.playback) if prompts.ready else never
-            plan: Plan = partial(planner.streaming, chunking=chunking, has_time=has_time) if live else planner.offline
+            plan: Plan = planner.offline
+            if live:
+                plan = partial(planner.streaming, chunking=chunking, has_time=has_time)
             trim = live and bool(trim_silence)
             chunks = self._pipeline.audio(readers, plan, voice, request, live=live, speed=speed, trim_silence=trim)
             return AudioStream(self._alive_during(self._at_rate(chunks, rate)), request, arriving)

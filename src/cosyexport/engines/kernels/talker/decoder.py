@@ -50,16 +50,16 @@ class KernelConfig(NamedTuple):
 
 def _default_config(dims: TalkerDims, device: torch.device) -> KernelConfig:
     config = KernelConfig()
-    if dims.quantization:
-        decode = config.decode._replace(down=Tile(32, 32, 128, splits=4))
-        config = config._replace(thin=config.thin._replace(few_gate_up=None), decode=decode)
-    if multiplies_from_shared_memory(device):
-        return config
-    # On other cards, tiles larger than these would spill registers.
-    thin = config.thin._replace(few_gate_up=None)
-    if dims.quantization:
-        thin = thin._replace(gate_up=Tiling(32, 4))
-    return config._replace(thin=thin, decode=config.decode._replace(attention_positions=64))
+    thin = config.thin
+    decode = config.decode
+    if dims.quantization:  # 8-bit weights are faster in these
+        thin = thin._replace(few_gate_up=None)
+        decode = decode._replace(down=Tile(32, 32, 128, splits=4))
+    if not multiplies_from_shared_memory(device):  # larger tiles would spill registers
+        gate_up = Tiling(32, 4) if dims.quantization else thin.gate_up
+        thin = thin._replace(gate_up=gate_up, few_gate_up=None)
+        decode = decode._replace(attention_positions=64)
+    return config._replace(thin=thin, decode=decode)
 
 
 class FusedDecoder:
