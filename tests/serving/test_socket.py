@@ -271,6 +271,13 @@ def test_a_flush_is_answered_though_the_voice_was_refused(server):
     assert refused["param"] == "voice" and end == {"type": "session.done", "utterance_index": 0, "total_sentences": 0}
 
 
+def test_a_chunks_last_frame_holds_its_rest(serving):
+    with serving(client_timeout=10).socket(exactly(10)) as client:
+        client.say(TEXT)
+        _, first, rest = (client.receive() for _ in range(3))
+    assert [len(first), len(rest)] == [16384, 2816]
+
+
 @pytest.mark.parametrize(("timeout", "rate", "size"), [(30, 24000, 49152), (10, 24000, 16384), (30, 48000, 65536)])
 def test_thirty_frames_of_live_audio_play_within_about_the_clients_timeout(serving, timeout, rate, size):
     options = {"initial_codec_chunk_frames": 50, "sample_rate": rate, **exactly(40)}
