@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -30,6 +31,7 @@ REQUESTS, CLIENTS, KINDS = 500, 32, 24
 MALFORMED = [b"{", {"voice": "nobody"}, {"input": ""}, {"speed": 0}, {"ref_audio": data_url(b"text")}]
 SOCKETS = 200
 MAX_GROWTH_BYTES = 20e6
+LISTENING = re.compile(rb"Listening on (\S+)\.\n")  # the whole line: its end is written apart
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +43,8 @@ def started(fp32_bundle, voices_folder, tmp_path_factory):
     with log.open("wb") as file:
         process = psutil.Popen(command, stderr=file)
     try:
-        wait_until(lambda: b"Listening on" in log.read_bytes() or process.poll() is not None, 120)
-        server = Server(log.read_text(encoding="utf-8").split("Listening on ")[1].split(".\n")[0])
+        wait_until(lambda: LISTENING.search(log.read_bytes()) or process.poll() is not None, 120)
+        server = Server(LISTENING.search(log.read_bytes())[1].decode())
         cold = [answer.status_code for answer in (server.get("/health"), server.get("/ready"), server.post({}))]
         wait_until(lambda: server.get("/ready").ok, 120)
         yield process, server, cold
