@@ -154,7 +154,7 @@ class GraphSpec:
         return shapes
 
     def largest_first(self) -> list[dict[str, int]]:
-        """The padded shapes, in an order in which each fits in the memory of those before it."""
+        """The padded shapes by the product of their sizes, so that later ones mostly fit in the memory of earlier."""
         return sorted(self.padded_shapes(), key=lambda sizes: (-math.prod(sizes.values()), sizes["rows"]))
 
     def _rounded_up(self, profile: Profile, axis: str, size: int) -> int:

@@ -1,7 +1,8 @@
 """Cut products with few rows into slices of their inputs, which a card runs side by side.
 
-TensorRT-RTX 1.4 gives each multiprocessor a whole tile of outputs, so the talker's widest product would keep only seven
-busy. Classic TensorRT times its own ways to slice, and ONNX Runtime is faster without, so the graph stays as it is.
+TensorRT-RTX 1.4 shares a product out mostly by its outputs, so one with few of them leaves much of the card idle.
+Slices speed a step up, and slow a prefill down. Classic TensorRT times its own ways to slice, and ONNX Runtime is
+faster without, so the graph stays as it is.
 """
 
 from __future__ import annotations
