@@ -5,6 +5,8 @@ COSYEXPORT_TEST_GPU_GOLDEN too.
 """
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -223,3 +225,26 @@ def test_batch_invariant_audio_is_equal_bit_for_bit(golden, backend):
             return tts.speak(TEXT * (1 + n % 2), flow_voice(golden, 5 * n), seed=n, **exactly(30 + 4 * n))
 
         assert all(np.array_equal(batched, speak(n)) for n, batched in enumerate(at_once(speak)))
+
+
+FIRST_REQUESTS = """
+import sys
+from cosyexport import Synthesizer
+from cosyexport.artifacts.utterances import RECORDING
+
+with Synthesizer.load(*sys.argv[1:]) as tts:
+    tts.warm_up()
+    voice = tts.voice(RECORDING)
+    warm = set(sys.modules)
+    options = {"min_tokens": 100, "max_tokens": 100, "normalize": False}
+    list(tts.stream("Hello there.", voice, **options))
+    tts.speak("Hello there.", voice, **options)
+    print(*set(sys.modules) - warm)
+"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_first_requests_after_a_warm_up_wait_for_no_large_import(backend):
+    command = [sys.executable, "-c", FIRST_REQUESTS, BUNDLE, backend]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
+    assert len(done.stdout.split()) < 20, done.stdout

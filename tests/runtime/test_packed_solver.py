@@ -2,7 +2,10 @@
 
 import ctypes
 import itertools
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,6 +170,25 @@ def test_the_unconditional_first_step_of_whole_chunks_is_solved_once(tiny_folder
     solve(solver, dims, [whole_span(dims, 60, streaming=False)])
     streamed = [120 + 20, 240, 240]
     assert [used for _, used in estimator.solved] == [50, 50, *streamed, *streamed, 240, 240, 240]
+
+
+FIRST_STREAM = """
+import sys
+from test_packed_solver import make_solver, solve, whole_span
+
+dims, solver, _, _ = make_solver(sys.argv[1])
+lengths, _ = next(solver.usual_batches())
+solve(solver, dims, [whole_span(dims, lengths[0] // 2)])
+warm = set(sys.modules)
+solve(solver, dims, [whole_span(dims, 60)])
+print(*set(sys.modules) - warm)
+"""
+
+
+def test_the_first_stream_after_a_warm_up_waits_for_no_import(tiny_folder):
+    command = [sys.executable, "-c", FIRST_STREAM, tiny_folder]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, encoding="utf-8", check=True)
+    assert done.stdout.split() == []
 
 
 @pytest.mark.parametrize("guidance", [0.7, 0])

@@ -110,7 +110,8 @@ class PackedSolver:
         """Solve the next shared chunk. It is always alone, so its rounding does not depend on who needs it first."""
         chunk = self._chunk_frames
         position = len(self._shared_blocks) * chunk
-        block = torch.empty_like(self._block[0, 0], device=self._device)
+        # Not `empty_like`: for a meta tensor it imports SymPy, which holds every stream up for seconds.
+        block = torch.empty(self._block.shape[2:], dtype=self._block.dtype, device=self._device)
         past = [earlier.data_ptr() for earlier in self._shared_blocks]
         self._start(self._noise[position : position + chunk], self._noise.new_zeros(chunk, 3 * self._bins))
         self._take_steps(1, [PackedSequence(0, position, np.full(chunk, chunk), past, [block.data_ptr()])], [])
