@@ -154,8 +154,13 @@ class GraphSpec:
         return shapes
 
     def largest_first(self) -> list[dict[str, int]]:
-        """The padded shapes by the product of their sizes, so that later ones mostly fit in the memory of earlier."""
-        return sorted(self.padded_shapes(), key=lambda sizes: (-math.prod(sizes.values()), sizes["rows"]))
+        """The padded shapes by their large tensors' size, so that later ones mostly fit in the memory of earlier."""
+        large = [tensor for tensor in (*self.inputs, *self.outputs) if len(tensor.dynamic_axes) > 1]
+
+        def values(sizes: Sizes) -> int:
+            return sum(math.prod(tensor.sized(sizes)) for tensor in large)
+
+        return sorted(self.padded_shapes(), key=lambda sizes: (-values(sizes), sizes["rows"]))
 
     def _rounded_up(self, profile: Profile, axis: str, size: int) -> int:
         buckets = self._buckets_within(profile, axis)

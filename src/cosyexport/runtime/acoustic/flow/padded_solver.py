@@ -67,7 +67,7 @@ class PaddedSolver:
 
     def usual_batches(self) -> Iterator[tuple[list[int], int | None]]:
         for runner in filter(None, (self._cached, self._plain)):  # the cached graph takes more memory
-            for sizes in sorted(runner.spec.largest_first(), key=self._frames_held, reverse=True):
+            for sizes in runner.spec.largest_first():
                 lengths = [sizes["frames"]] * (sizes["rows"] // self._euler.rows)
                 # A batch within the limit may be padded beyond it.
                 is_usual = sizes["frames"] <= WARM_FRAMES and sum(lengths) <= BATCH_FRAMES * 3 // 2
@@ -89,10 +89,6 @@ class PaddedSolver:
             self._graphs(("euler", shape), partial(self._euler_step, buffers))
             _copy_each(new.in_blocks(step), new.in_buffer)
         return [buffers["x"][row, : span.frames] for row, span in enumerate(spans)]
-
-    def _frames_held(self, sizes: Sizes) -> int:
-        """What the buffers' size follows. Memory that they outgrow is never freed."""
-        return sizes["rows"] * (sizes["frames"] + sizes.get("blocks", 0) * self._chunk_frames)
 
     def _sizes(self, spans: Sequence[Span]) -> dict[str, int] | None:
         sizes = {"rows": self._euler.rows * len(spans), "frames": max(span.frames for span in spans)}
