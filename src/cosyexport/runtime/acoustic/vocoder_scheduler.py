@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -31,13 +30,6 @@ class VocoderScheduler(Worker[Render]):
         stages = runners["pitch"], runners["source"], self._decoder
         self.vocoder = Vocoder(dims, *stages, CudaGraphs(all(runner.capturable for runner in stages)))
         self.busy_s = 0.0  # all the time that it has worked
-        self.idle = threading.Event()  # set when it has finished the jobs at hand, even if more have just arrived
-        self.idle.set()
-
-    def submit(self, *jobs: Render) -> None:
-        if jobs:
-            self.idle.clear()
-        super().submit(*jobs)
 
     def warm_up(self) -> None:
         self.vocoder.warm_up(WARM_FRAMES, BATCH_FRAMES)
@@ -53,8 +45,6 @@ class VocoderScheduler(Worker[Render]):
             isolated(self._vocode, self._batch(frames), lambda job: job)
             self._next_windows()
         self.busy_s += time.monotonic() - start
-        if not self.jobs:
-            self.idle.set()
 
     def _take_mel(self, jobs: Sequence[Render]) -> None:
         for job in jobs:
