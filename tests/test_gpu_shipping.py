@@ -28,7 +28,8 @@ FULL_SIZE = os.environ.get("COSYEXPORT_TEST_GPU_BUNDLE")
 SAY = "Hello from far away.", "--seed", 4, "--max-tokens", 20
 BACKENDS = ["tensorrt", *(["onnxruntime"] if has_cuda() else [])]
 
-pytestmark = pytest.mark.skipif(not (BUNDLE and torch.cuda.is_available()), reason="needs a GPU and a bundle")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_small = pytest.mark.skipif(not BUNDLE, reason="needs a small bundle")
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def plans(folder):
     return {file.name: file.read_bytes() for file in Path(folder).glob("engines/*/*.plan")}
 
 
+@needs_small
 def test_published_engines_are_pulled_and_speak_the_same_audio(hub):
     run("publish", BUNDLE, "org/voice", "--license", "mit", "--base-model", "org/base")
     assert torch.cuda.get_device_name() in hub.repos["org/voice"].files["README.md"].decode()
@@ -55,6 +57,7 @@ def test_published_engines_are_pulled_and_speak_the_same_audio(hub):
     assert "Verifying" not in run("speak", "pulled", *SAY, "--voice", RECORDING, "-o", "recorded.wav").stderr
 
 
+@needs_small
 def test_a_copy_without_its_cases_is_verified_on_the_built_in_speech(hub, monkeypatch):
     monkeypatch.setattr(withholding, "BUILT_IN_UTTERANCES", "")
     assert "withheld" in run("publish", BUNDLE, "org/voice").stdout
@@ -77,6 +80,7 @@ def test_a_pull_at_full_size_takes_at_most_3_gb(hub, backend):
     run("speak", "pulled", *SAY, "--voice", RECORDING, "--backend", backend, "-o", "pulled.wav")
 
 
+@needs_small
 @pytest.mark.parametrize("over_a_bundle", [False, True])
 def test_pull_builds_and_verifies_engines_where_none_fits(hub, tmp_path, over_a_bundle):
     key = available_backends("tensorrt")[0].key
@@ -91,6 +95,7 @@ def test_pull_builds_and_verifies_engines_where_none_fits(hub, tmp_path, over_a_
     assert "Verifying" not in run("speak", "pulled", *SAY, "--backend", "tensorrt", "-o", "pulled.wav").stderr
 
 
+@needs_small
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_failing_graph_is_explained_and_replayed_by_polygraphy(tmp_path, backend):
     broken, sound = (copy_of(BUNDLE, tmp_path / name) for name in ("broken", "sound"))
@@ -114,6 +119,7 @@ def test_a_failing_graph_is_explained_and_replayed_by_polygraphy(tmp_path, backe
             assert result.returncode == (contents is broken)
 
 
+@needs_small
 @pytest.mark.parametrize("backend", ["auto", *BACKENDS[1:]])
 def test_eval_hears_real_speech_and_the_demos(tmp_path, monkeypatch, backend):
     monkeypatch.chdir(tmp_path)

@@ -6,6 +6,7 @@ import pytest
 from user_commands import parse
 
 ROOT = Path(__file__).parents[2]
+FIGURES = ROOT / "benchmarks"
 
 
 def test_the_demo_installs_no_extras_and_uses_commands_and_options_that_exist(tmp_path):
@@ -45,7 +46,7 @@ def test_pip_runs_only_when_the_project_has_changed_or_it_failed(tmp_path):
     assert modules_run("second") == ["pip", "pytest"]
 
 
-def run_gpu_script(folder, failing):
+def run_gpu_script(folder, failing, *parts):
     """With programs that only record their arguments, and fail where those hold `failing`."""
     (folder / "bin").mkdir()
     for name in ("cosyexport", "python", "cp"):
@@ -57,7 +58,8 @@ def run_gpu_script(folder, failing):
         )
         program.chmod(0o755)
     environment = {"PATH": f"{folder / 'bin'}:/usr/bin:/bin"}
-    done = subprocess.run([ROOT / "scripts/test-gpu", "out"], cwd=folder, env=environment, capture_output=True)
+    (folder / "calls").touch()
+    done = subprocess.run([ROOT / "scripts/test-gpu", "out", *parts], cwd=folder, env=environment, capture_output=True)
     return done.returncode, (folder / "calls").read_text().splitlines()
 
 
@@ -71,9 +73,30 @@ def test_the_gpu_script_uses_commands_and_options_that_exist(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("failing", "test_runs"),
-    [("torch.cuda", 0), ("-o bundle", 0), ("-al bundle", 7), ("--url", 7), ("--hot", 6), ("pytest", 7)],
+    ("failing", "test_runs", "benchmarks"),
+    [("torch.cuda", 0, 0), ("-o full", 6, 2), ("-al full", 8, 7), ("--url", 8, 6), ("--hot", 7, 7), ("pytest", 8, 7)],
 )
-def test_a_failure_fails_the_gpu_script_and_stops_only_the_steps_that_need_it(tmp_path, failing, test_runs):
+def test_a_failure_fails_the_gpu_script_and_stops_only_the_steps_that_need_it(tmp_path, failing, test_runs, benchmarks):
     status, calls = run_gpu_script(tmp_path, failing)
-    assert status != 0 and sum("pytest" in call for call in calls) == test_runs
+    assert status != 0
+    assert sum("pytest" in call for call in calls) == test_runs
+    assert sum("cosyexport bench" in call for call in calls) == benchmarks
+
+
+def test_the_gpu_script_times_every_published_file_after_all_else_has_ended(tmp_path):
+    _, calls = run_gpu_script(tmp_path, "nothing")
+    first = next(place for place, call in enumerate(calls) if "cosyexport bench" in call)
+    assert not any("pytest" in call or "--only runtime" in call for call in calls[first:])
+    written, published = ({file.name for file in folder.glob("*.json")} for folder in (tmp_path / "out/logs", FIGURES))
+    assert written == published
+
+
+def test_the_gpu_script_runs_only_the_parts_that_are_named(tmp_path):
+    status, calls = run_gpu_script(tmp_path, "nothing", "optimized")
+    commands = [call.split()[1:3] for call in calls if call.startswith("cosyexport")]
+    assert status == 0
+    assert commands == [["demo-model", "optimized-model"], ["all", "optimized-model"], ["bench", "optimized"]]
+
+
+def test_the_gpu_script_refuses_an_unknown_part(tmp_path):
+    assert run_gpu_script(tmp_path, "nothing", "full", "fast") == (2, [])
