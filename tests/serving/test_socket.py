@@ -17,6 +17,7 @@ from servers import ENDLESS, SAID, TEXT, assert_same_audio, data_url, exactly, r
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from cosyexport.errors import SynthesisError
+from cosyexport.runtime.acoustic.silence import SilenceTrimmer
 from cosyexport.runtime.async_text import running_loop
 from cosyexport.serving.protocol import SessionConfig
 from cosyexport.text.reader import TextReader
@@ -134,6 +135,15 @@ def test_a_pause_is_silence_at_every_granularity_as_over_http(server, granularit
     for heard in samples(audio), samples(server.post({"input": text}).content):
         first, pause, second, last = np.split(heard, np.cumsum([3 * 960, 48000, 3 * 960]))
         assert first.any() and second.any() and not pause.any() and not last.any() and len(last) == 24000
+
+
+def test_only_an_utterances_first_sentence_loses_its_silence(server, monkeypatch):
+    monkeypatch.setattr(SilenceTrimmer, "__call__", lambda _, chunk, last: chunk[:0])
+    with server.socket({"split_granularity": "sentence", "stream_audio": True}) as client:
+        for _ in range(2):
+            client.say("It rains. It snows. It clears.")
+            sizes = [message["total_bytes"] for message in client.until()[0] if message["type"] == "audio.done"]
+            assert [size > 0 for size in sizes] == [False, True, True]
 
 
 def test_text_that_is_refused_ends_its_utterance_and_keeps_the_socket(server):

@@ -252,6 +252,8 @@ class Session:
     async def _speak(self, utterance: SocketUtterance, sentence: Sentence, number: int) -> bool:
         """Speak one sentence, and return whether it failed."""
         speaker = utterance.speaker
+        if number > 0:  # the silence before it is the pause after the last one
+            speaker = speaker.untrimmed()
         position = {"utterance_index": utterance.index, "sentence_index": number}
         synthesis = self._synthesis = Synthesis(self._state)
         started_at = time.perf_counter()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cosyexport.options import SynthesisOptions
 from cosyexport.runtime.acoustic.windows import Chunking
@@ -56,6 +56,9 @@ class Speaker:
         if options.x_vector_only_mode:
             voice = Voice(speaker=voice.speaker)
         return cls(voice, synthesis, kind, rate)
+
+    def untrimmed(self) -> Speaker:
+        return replace(self, synthesis=replace(self.synthesis, trim_silence=False))
 
     @property
     def live(self) -> bool:
