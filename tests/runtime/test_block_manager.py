@@ -9,8 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cosyexport.runtime.acoustic.flow import block_manager
-from cosyexport.runtime.acoustic.flow.block_manager import NEW_VOICE_BLOCKS, STALLED_S, Block, BlockManager
-from cosyexport.runtime.acoustic.flow.voice_history import RECENT_S
+from cosyexport.runtime.acoustic.flow.block_manager import (
+    LONGEST_SHORTAGE_S,
+    NEW_VOICE_BLOCKS,
+    STALLED_S,
+    Block,
+    BlockManager,
+)
+from cosyexport.runtime.acoustic.flow.voice_history import HALF_LIFE_S, RECENT_S
 
 PROMPT = 3  # blocks
 
@@ -76,6 +82,29 @@ def test_recordings_that_come_once_neither_push_out_known_voices_nor_fill_the_ca
         request(cache, number, own=4)
     assert cache.stats().blocks <= 2 * PROMPT + NEW_VOICE_BLOCKS
     assert request(cache, "a") == request(cache, "b") == PROMPT
+
+
+@pytest.mark.parametrize(("idle_s", "stays"), [(0, True), (4 * HALF_LIFE_S, False)])
+def test_a_busy_voice_outlasts_recordings_that_each_say_a_few_sentences(clock, idle_s, stays):
+    cache = manager(8)
+    for _ in range(10):
+        request(cache, "busy")
+    clock.now += idle_s
+    for socket in range(20):
+        for _ in range(3):
+            clock.now += 0.5
+            request(cache, socket, own=4)
+    assert (request(cache, "busy") == PROMPT) == stays
+
+
+def test_a_table_that_has_ended_keeps_nothing_that_its_stream_still_asks_for():
+    cache = manager(100)
+    with cache.table() as table:
+        solve(cache, table, keys_of("a", own=4))
+        cache.end(table)
+        assert cache.stats().blocks == PROMPT
+        solve(cache, table, keys_of("a", own=6))
+        assert cache.stats().blocks == PROMPT
 
 
 def test_known_voices_leave_room_for_streams_and_give_way_when_long_unused(clock):
@@ -149,3 +178,19 @@ def test_a_card_that_others_have_filled_shrinks_the_cache_only_for_a_while(monke
     with cache.table() as table:
         solve(cache, table, keys_of("a", own=50))
         assert len(cache.match(table.keys)) == PROMPT + 50
+
+
+def test_shortages_last_longer_only_while_they_follow_each_other(clock):
+    cache = manager(100)
+
+    def shortage_s():
+        request(cache, "a")
+        assert cache.shrink()
+        began = clock.now
+        while cache.room < cache.capacity:
+            clock.now += 1
+        return clock.now - began
+
+    assert [shortage_s() for _ in range(8)] == [1, 2, 4, 8, 16, 32, 60, 60]
+    clock.now += LONGEST_SHORTAGE_S + 1
+    assert shortage_s() == 1

@@ -3,18 +3,21 @@
 import gc
 import itertools
 import math
+import threading
 import time
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from voices import TEXT, TOKENS, error, exactly, flow_voice, streamed_mel
 
 from cosyexport import CosyExportError, Synthesizer, Voice
 from cosyexport.runtime.acoustic import turns
+from cosyexport.runtime.acoustic.flow import block_manager
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask
 from cosyexport.runtime.acoustic.render import Render
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Window
@@ -156,6 +159,49 @@ def test_200_abandoned_streams_leave_no_block_held(cached, golden):
     assert most_held > 0
     assert eventually(lambda: not cached._pipeline.flow_worker.jobs and cached.cache_stats().blocks == 0)
     assert cached.cache_stats().held == 0
+
+
+def test_closing_a_stream_frees_its_blocks_while_its_text_iterator_still_blocks(cached, golden):
+    is_asked, released = threading.Event(), threading.Event()
+
+    def text():
+        yield "The first words are here, and some more, and "
+        is_asked.set()
+        released.wait()
+
+    try:
+        with cached.stream(text(), flow_voice(golden, 20), **exactly(99)) as stream:
+            while not is_asked.is_set():
+                if stream.wait(0.01):
+                    next(stream)
+            assert cached.cache_stats().held > 0
+        assert cached.cache_stats().blocks == 0
+    finally:
+        released.set()
+
+
+@pytest.mark.parametrize("stage", ["flow", "vocoder"])
+def test_the_cache_gives_way_to_work_that_lacks_memory(load, golden, monkeypatch, stage):
+    def streamed():
+        return np.concatenate(list(tts.stream(TEXT, flow_voice(golden), seed=0, first_chunk=25, **exactly(60))))
+
+    with load() as tts:
+        expected = streamed()
+        for prompt in 90, 100:
+            streamed_mel(tts, changed(flow_voice(golden, prompt), "speaker", prompt), WHOLE)
+        fitting = tts.cache_stats().blocks // 2
+        pipeline = tts._pipeline
+        work = {"flow": pipeline.flow_worker.solver, "vocoder": pipeline.vocoder_worker.vocoder._decoder}[stage]
+        call = type(work).__call__
+
+        def short_of_memory(self, *arguments, **options):
+            if self is work and tts.cache_stats().blocks > fitting:
+                raise torch.OutOfMemoryError
+            return call(self, *arguments, **options)
+
+        monkeypatch.setattr(type(work), "__call__", short_of_memory)
+        assert error(streamed(), expected) < 1e-2
+        assert tts.cache_stats().evictions >= fitting > 0
 
 
 def test_a_stream_that_fails_frees_its_blocks_and_stores_nothing_spoilt(cached, golden):
@@ -303,6 +349,18 @@ def test_in_batch_invariant_mode_a_hit_a_miss_and_an_eviction_give_the_same_bits
         assert np.array_equal(streamed_mel(tts, voice, chunking, tokens, between=other_chunks), first)
         assert tts.cache_stats().evictions > 0 and tts.cache_stats().blocks <= 5
     assert error(first, streamed_mel(uncached, voice, chunking, tokens)) < SAME
+
+
+def test_in_batch_invariant_mode_a_shortage_fails_no_stream_whose_blocks_can_be_had(load, golden, monkeypatch):
+    monkeypatch.setattr(block_manager, "FIRST_SHORTAGE_S", 1e6)
+    request = flow_voice(golden, 60), Chunking(0, 5, 25), TOKENS[:70]
+    with load(batch_invariant=True) as tts:
+        cache = tts._pipeline.flow_worker.cache
+        expected = streamed_mel(tts, *request)
+        while cache.shrink():
+            pass
+        assert cache.room == 0
+        assert np.array_equal(streamed_mel(tts, *request), expected)
 
 
 class RoundingByShape:

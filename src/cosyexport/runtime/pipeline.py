@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from cosyexport.runtime.acoustic.vocoder_scheduler import VocoderScheduler
 from cosyexport.runtime.acoustic.windows import FIRST_CHUNK, HasTime, Planner, Read, Window, never
 from cosyexport.runtime.cuda_graphs import joined
 from cosyexport.runtime.playback import Playback
-from cosyexport.runtime.request import Request, Sampling
+from cosyexport.runtime.request import Cleanup, Request, Sampling
 from cosyexport.runtime.talker.model import TalkerModel
 from cosyexport.runtime.talker.prompts import Prompt
 from cosyexport.runtime.talker.remote import RemoteTalker
@@ -54,7 +55,7 @@ class Pipeline:
         self._batch_invariant = batch_invariant
         self._max_frames = runners["flow"].spec.longest("frames")
         _, self._vocoder_lookahead = context_frames(dims.vocoder)
-        self.vocoder_worker = VocoderScheduler(dims, runners, batch_invariant)
+        self.vocoder_worker = VocoderScheduler(dims, runners, batch_invariant, self._free_memory)
         self.talker_worker: TalkerScheduler | None = None
         self.flow_worker = FlowScheduler(dims, runners, self.vocoder_worker, batch_invariant, cache_gb, self._talking)
         self.vocoder_worker.start()
@@ -106,8 +107,7 @@ class Pipeline:
     def mel(self, windows: Iterator[Window], voice: Voice, request: Request, cached: bool = True) -> np.ndarray:
         """The mel (bins, frames) that the windows keep."""
         parts = []
-        with self.flow_worker.cache.table() as table:
-            flow = FlowStream(voice, table)
+        with self._flow_stream(voice, request) as flow:
             for window in windows:
                 task = self.flow_worker.stage.task(flow, window, cached)
                 parts.append(self._render(Render(request.playback, task), request))
@@ -139,8 +139,7 @@ class Pipeline:
     ) -> Generator[np.ndarray]:
         """The audio of each piece of the text in turn, in chunks. It is `live` if somebody listens as it comes."""
         request.playback.live = live
-        with closing(readers), self.flow_worker.cache.table() as table:
-            flow = FlowStream(voice, table)
+        with closing(readers), self._flow_stream(voice, request) as flow:
             if live and self._backlog() < BUSY_JOBS:
                 self._solve_prompt(flow, request)
             for read in readers:
@@ -158,6 +157,14 @@ class Pipeline:
                     seconds += self._seconds(chunk)
                     yield chunk
                 request.piece_seconds.append(seconds)
+
+    @contextmanager
+    def _flow_stream(self, voice: Voice, request: Request) -> Iterator[FlowStream]:
+        """Its blocks are freed with the request, even while this thread is stuck in the caller's text iterator."""
+        cache = self.flow_worker.cache
+        with cache.table() as table:
+            request.track(Cleanup(partial(cache.end, table)))
+            yield FlowStream(voice, table)
 
     def _chunks(
         self,
@@ -195,6 +202,9 @@ class Pipeline:
         is_missing = len(self.flow_worker.cache.match(task.keys)) < len(task.keys)
         if is_missing and stage.has_room(task):
             self.flow_worker.submit(request.track(PromptRender(request.playback, task)))
+
+    def _free_memory(self) -> bool:
+        return self.flow_worker.free_memory()
 
     def _backlog(self) -> int:
         return self.flow_worker.backlog + len(self.vocoder_worker.jobs)

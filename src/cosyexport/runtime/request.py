@@ -6,6 +6,7 @@ import numbers
 import secrets
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -59,6 +60,16 @@ class Sampling:
             seed = secrets.randbits(63)
         seed = whole_number("seed", seed, -(2**63)) % 2**64
         return cls(seed, number_within("temperature", temperature, 0, MAX_TEMPERATURE), min_tokens, max_tokens)
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    """A job that only has something to be done when its request ends."""
+
+    work: Callable[[], None]
+
+    def fail(self, error: Exception) -> None:
+        self.work()
 
 
 class Admission:

@@ -82,6 +82,12 @@ class FlowScheduler(Worker[Render]):
         self.stage.warm_up()
         release_cached_memory()
 
+    def free_memory(self) -> bool:
+        """Shrink the cache, if it holds anything. Any thread may ask."""
+        has_shrunk = self.cache.shrink()
+        release_cached_memory()  # TensorRT and ONNX Runtime cannot use what PyTorch keeps
+        return has_shrunk
+
     def close(self) -> None:
         super().close()
         self.cache.clear()
@@ -104,7 +110,7 @@ class FlowScheduler(Worker[Render]):
         batch = {jobs[span.task]: span for span in self.stage.select(list(jobs), most_frames)}
         for job, span in batch.items():
             self._deadlines.started(job, span.frames, start)
-        isolated(self._solve, list(batch.items()), lambda item: item[0])
+        isolated(self._solve, list(batch.items()), lambda item: item[0], self.free_memory)
         solved = [job for job in batch if job.mel is not None]
         self._vocoding.submit(*solved)
         self.jobs = [job for job in self.jobs if job not in solved and not job.result.done()]

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from cosyexport.engines.runner import Runner
-from cosyexport.errors import SynthesisError
+from cosyexport.errors import MachineError, SynthesisError
 from cosyexport.runtime.acoustic.flow.task import FlowTask
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
 from cosyexport.runtime.playback import Playback
@@ -53,16 +53,25 @@ class PromptRender(Render):
 Item = TypeVar("Item")
 
 
-def isolated(work: Callable[[Sequence[Item]], None], batch: Sequence[Item], job_of: Callable[[Item], Render]) -> None:
-    """Do `work` on a batch. If that fails, its jobs are tried alone, so that only the one at fault ends."""
+def isolated(
+    work: Callable[[Sequence[Item]], None],
+    batch: Sequence[Item],
+    job_of: Callable[[Item], Render],
+    free_memory: Callable[[], bool] = lambda: False,
+) -> None:
+    """Do `work` on a batch. If that fails, its jobs are tried alone, so that only the one at fault ends.
+
+    A job that lacks memory is tried again for as long as `free_memory` finds some.
+    """
     try:
         work(batch)
+        return
     except Exception as error:
-        if len(batch) == 1:
+        if len(batch) == 1 and not (isinstance(request_error(error), MachineError) and free_memory()):
             job_of(batch[0]).fail(request_error(error))
             return
-        for item in batch:
-            isolated(work, [item], job_of)
+    for item in batch:  # only now, because the error kept the failed work's tensors
+        isolated(work, [item], job_of, free_memory)
 
 
 def not_finite(runner: Runner) -> SynthesisError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -20,10 +20,13 @@ SKIPPED_PADDING_COST = 0.1  # in frames. The pitch and the source compute even t
 
 
 class VocoderScheduler(Worker[Render]):
-    def __init__(self, dims: ModelDims, runners: Mapping[str, Runner], batch_invariant: bool) -> None:
+    def __init__(
+        self, dims: ModelDims, runners: Mapping[str, Runner], batch_invariant: bool, free_memory: Callable[[], bool]
+    ) -> None:
         self._decoder = runners["vocoder"]
         super().__init__("vocoder", self._decoder.device)
         self._batch_invariant = batch_invariant
+        self._free_memory = free_memory
         self._free_frames: float = FREE_FRAMES
         if getattr(self._decoder, "skips_padding", False):
             self._free_frames /= SKIPPED_PADDING_COST
@@ -42,7 +45,7 @@ class VocoderScheduler(Worker[Render]):
                 isolated(self._take_mel, [job], lambda job: job)
         frames = self._next_windows()
         if frames:
-            isolated(self._vocode, self._batch(frames), lambda job: job)
+            isolated(self._vocode, self._batch(frames), lambda job: job, self._free_memory)
             self._next_windows()
         self.busy_s += time.monotonic() - start
 

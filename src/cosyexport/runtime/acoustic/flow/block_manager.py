@@ -29,7 +29,7 @@ NEW_STREAMS_GB = 7.5  # for the streams in new voices that run at once: about ni
 CROWD_SHARE = 0.5  # of a larger crowd of them, which runs at once: nine leave a large card's batches thin
 STALLED_S = 10.0  # a stream that asks for nothing this long is waiting for its reader or its text
 SHORTAGE_SHARE = 0.75  # of its blocks, which the cache keeps when the card's memory runs out
-FIRST_SHORTAGE_S = 1.0  # how long it stays that small. The time doubles with each further shortage
+FIRST_SHORTAGE_S = 1.0  # how long it stays that small. The time doubles with each shortage that soon follows
 LONGEST_SHORTAGE_S = 60.0
 
 
@@ -67,6 +67,7 @@ class BlockTable:
     keys: Sequence[bytes] = ()
     voice_blocks: int = 0  # how many of them are the prompt's
     asked_at: float = -math.inf
+    ended: bool = False
 
 
 class BlockManager:
@@ -116,15 +117,22 @@ class BlockManager:
         try:
             yield table
         finally:
-            with self._lock:
-                self._tables.pop(table, None)
-                self._free_unwanted()
+            self.end(table)
+
+    def end(self, table: BlockTable) -> None:
+        """Free the blocks that served this table alone, and keep no more for it."""
+        if table.ended:
+            return
+        with self._lock:
+            table.ended = True
+            self._tables.pop(table, None)
+            self._free_unwanted()
 
     def want(self, table: BlockTable, keys: Sequence[bytes], voice_blocks: int) -> None:
         """Ask for these blocks to be kept, in place of the table's earlier ones."""
-        if not keys:
-            return
         with self._lock:
+            if table.ended or not keys:
+                return
             table.keys = keys
             table.voice_blocks = voice_blocks
             table.asked_at = time.monotonic()
@@ -171,20 +179,31 @@ class BlockManager:
     def allocate(self, count: int, in_use: Collection[bytes], spare: int = 0, evict_any: bool = False) -> list[Block]:
         """Up to `count` blocks to fill, which must be stored or dropped before the next call.
 
-        Blocks that rank too low to have room give up their memory. With `evict_any`, so do all that are not in use.
+        Blocks that rank too low to have room give up their memory. With `evict_any` the caller cannot do without
+        its blocks: all that are not in use give way, and a shortage does not limit it.
         Up to `spare` more come from room that is free.
         """
         blocks: list[Block] = []
         with self._lock:
             self._evict(count, in_use, evict_any)
+            most = self.capacity if evict_any else self.room
             try:
-                for _ in range(min(count + spare, self.room - len(self._blocks))):
+                for _ in range(min(count + spare, most - len(self._blocks))):
                     blocks.append(self._new_block())
             except torch.OutOfMemoryError:
                 blocks.clear()
                 self._begin_shortage()
                 self._evict(0, in_use, evict_any)
         return blocks
+
+    def shrink(self) -> bool:
+        """Give memory to other work that has run out of it. Returns whether there was any to give."""
+        with self._lock:
+            if not self._blocks:
+                return False
+            self._begin_shortage()
+            self._evict(0, (), evict_any=True)
+        return True
 
     def store(self, key: bytes, block: Block) -> None:
         """Keep a filled block, unless its request has ended meanwhile."""
@@ -262,8 +281,11 @@ class BlockManager:
 
     def _begin_shortage(self) -> None:
         """Something else has taken the card's memory, so make do with less for a while."""
+        now = time.monotonic()
+        if now > self._shortage_ends + LONGEST_SHORTAGE_S:
+            self._shortage_s = FIRST_SHORTAGE_S
         self._shortage_blocks = int(SHORTAGE_SHARE * len(self._blocks))
-        self._shortage_ends = time.monotonic() + self._shortage_s
+        self._shortage_ends = now + self._shortage_s
         self._ranks = None
         log.warning(
             "The GPU's memory ran out, so the flow's cache shrinks to %.1f GB for %g s. Consider a lower cache_gb.",

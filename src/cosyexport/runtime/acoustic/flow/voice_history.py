@@ -4,37 +4,48 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
 
 RECENT_S = 300.0
+HALF_LIFE_S = 60.0  # of a request's weight. By recency alone, one socket's two sentences would outrank a busy voice
 MOST_KNOWN = 256
 MOST_NEW = 4096
 
 PromptKeys = tuple[bytes, ...]  # a voice, by the keys of its prompt's blocks
 
 
+class _Use(NamedTuple):
+    latest_at: float
+    weight: float  # log2 of the sum of its requests' weights. Later ones count for more, so no earlier one is updated
+
+
 class VoiceHistory:
     """A voice is new at its first request, and known from its second. New ones never displace known ones."""
 
     def __init__(self) -> None:
-        # The time of each voice's last request. The latest comes last.
-        self._new: OrderedDict[PromptKeys, float] = OrderedDict()
-        self._known: OrderedDict[PromptKeys, float] = OrderedDict()
+        # The voice with the latest request comes last.
+        self._new: OrderedDict[PromptKeys, _Use] = OrderedDict()
+        self._known: OrderedDict[PromptKeys, _Use] = OrderedDict()
 
     def add_request(self, voice: PromptKeys, now: float) -> None:
         if not voice:
             return
-        if voice in self._known or voice in self._new:
-            self._new.pop(voice, None)
-            _remember(self._known, voice, now, MOST_KNOWN)
+        weight = now / HALF_LIFE_S
+        earlier = self._new.pop(voice, None) or self._known.get(voice)
+        if earlier is None:
+            _remember(self._new, voice, _Use(now, weight), MOST_NEW)
         else:
-            _remember(self._new, voice, now, MOST_NEW)
+            _remember(self._known, voice, _Use(now, float(np.logaddexp2(earlier.weight, weight))), MOST_KNOWN)
 
     def known(self, now: float) -> tuple[list[bytes], list[bytes]]:
-        """The keys of the known voices that were used lately, and those of the others. Each has the latest first."""
+        """The keys of the known voices that were used lately, and those of the others. Each has the busiest first."""
         recent: list[bytes] = []
         earlier: list[bytes] = []
-        for voice, used_at in reversed(self._known.items()):
-            group = earlier if now - used_at > RECENT_S else recent
+        latest_first = reversed(self._known.items())
+        for voice, use in sorted(latest_first, key=lambda item: -item[1].weight):
+            group = earlier if now - use.latest_at > RECENT_S else recent
             group.extend(voice)
         return recent, earlier
 
@@ -44,8 +55,8 @@ class VoiceHistory:
         return list(itertools.islice(keys, count))
 
 
-def _remember(voices: OrderedDict[PromptKeys, float], voice: PromptKeys, now: float, most: int) -> None:
-    voices[voice] = now
+def _remember(voices: OrderedDict[PromptKeys, _Use], voice: PromptKeys, use: _Use, most: int) -> None:
+    voices[voice] = use
     voices.move_to_end(voice)
     if len(voices) > most:
         voices.popitem(last=False)
