@@ -180,7 +180,7 @@ def test_closing_a_stream_frees_its_blocks_while_its_text_iterator_still_blocks(
         released.set()
 
 
-@pytest.mark.parametrize("stage", ["flow", "vocoder"])
+@pytest.mark.parametrize("stage", ["talker", "flow", "vocoder"])
 def test_the_cache_gives_way_to_work_that_lacks_memory(load, golden, monkeypatch, stage):
     def streamed():
         return np.concatenate(list(tts.stream(TEXT, flow_voice(golden), seed=0, first_chunk=25, **exactly(60))))
@@ -191,7 +191,11 @@ def test_the_cache_gives_way_to_work_that_lacks_memory(load, golden, monkeypatch
             streamed_mel(tts, changed(flow_voice(golden, prompt), "speaker", prompt), WHOLE)
         fitting = tts.cache_stats().blocks // 2
         pipeline = tts._pipeline
-        work = {"flow": pipeline.flow_worker.solver, "vocoder": pipeline.vocoder_worker.vocoder._decoder}[stage]
+        work = {
+            "talker": pipeline.talker_worker.model.runner,
+            "flow": pipeline.flow_worker.solver,
+            "vocoder": pipeline.vocoder_worker.vocoder._decoder,
+        }[stage]
         call = type(work).__call__
 
         def short_of_memory(self, *arguments, **options):

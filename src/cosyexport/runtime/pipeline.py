@@ -62,7 +62,7 @@ class Pipeline:
         self.flow_worker.start()
         self.talker: Talker
         if isinstance(talker, TalkerModel):
-            self.talker_worker = TalkerScheduler(talker, batch_invariant, self._backlog)
+            self.talker_worker = TalkerScheduler(talker, batch_invariant, self._backlog, self._free_memory)
             self.talker_worker.start()
             self.talker = LocalTalker(self.talker_worker)
         else:

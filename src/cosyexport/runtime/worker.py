@@ -37,6 +37,11 @@ def request_error(error: Exception) -> CosyExportError:
     return failure
 
 
+def made_room_for(error: Exception, free_memory: Callable[[], bool]) -> bool:
+    """If the error is a lack of memory, free some. Returns whether there was any, so that another try may pass."""
+    return isinstance(request_error(error), MachineError) and free_memory()
+
+
 class Worker(Generic[Job]):
     """A thread with its own CUDA stream. Subclasses do a little of the work of `self.jobs` in each `advance`."""
 

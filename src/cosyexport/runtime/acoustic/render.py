@@ -12,11 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from cosyexport.engines.runner import Runner
-from cosyexport.errors import MachineError, SynthesisError
+from cosyexport.errors import SynthesisError
 from cosyexport.runtime.acoustic.flow.task import FlowTask
 from cosyexport.runtime.acoustic.vocoder import VocoderStream
 from cosyexport.runtime.playback import Playback
-from cosyexport.runtime.worker import request_error
+from cosyexport.runtime.worker import made_room_for, request_error
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ def isolated(
         work(batch)
         return
     except Exception as error:
-        if len(batch) == 1 and not (isinstance(request_error(error), MachineError) and free_memory()):
+        if len(batch) == 1 and not made_room_for(error, free_memory):
             job_of(batch[0]).fail(request_error(error))
             return
     for item in batch:  # only now, because the error kept the failed work's tensors

@@ -18,7 +18,7 @@ from cosyexport.runtime.talker.padded_batch import PaddedBatch
 from cosyexport.runtime.talker.prefix_cache import PrefixCache
 from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops
 from cosyexport.runtime.talker.sequence import Generation, Sequence
-from cosyexport.runtime.worker import Worker, request_error
+from cosyexport.runtime.worker import Worker, made_room_for, request_error
 
 WARM_PROMPTS = 12, 100, 200, 400, 520, 600, 700, 900  # positions
 INVARIANT_CONTEXTS = (1024, 2048)  # a longer sequence shares its padded batch with fewer others
@@ -30,12 +30,19 @@ PAUSE_S = 0.001
 class TalkerScheduler(Worker[Generation]):
     """Continuous batching. `backlog` counts the requests that are waiting for the flow, which shares the GPU."""
 
-    def __init__(self, model: TalkerModel, batch_invariant: bool, backlog: Callable[[], int] = lambda: 0) -> None:
+    def __init__(
+        self,
+        model: TalkerModel,
+        batch_invariant: bool,
+        backlog: Callable[[], int] = lambda: 0,
+        free_memory: Callable[[], bool] = lambda: False,
+    ) -> None:
         super().__init__("talker", model.device, urgent=True)
         self.model = model
         self.prefixes = PrefixCache()
         self._batch_invariant = batch_invariant
         self._backlog = backlog
+        self._free_memory = free_memory
         self._batches: dict[int | None, Batch] = {}  # several only where `_batch_for` keeps sequences apart
         self._admitted: dict[Generation, Batch] = {}
         self._in_flight: deque[Step] = deque()
@@ -84,6 +91,7 @@ class TalkerScheduler(Worker[Generation]):
             batch.retire(generation)
         self._admitted.clear()
         self._in_flight.clear()
+        made_room_for(error, self._free_memory)  # for later requests: a step cannot be repeated
         super().abandon(error)
 
     def _steps_behind_oldest(self) -> int:
@@ -111,6 +119,8 @@ class TalkerScheduler(Worker[Generation]):
             try:
                 room -= self._admit(generation)
             except Exception as error:
+                if made_room_for(error, self._free_memory):
+                    return
                 generation.fail(request_error(error))
 
     def _admit(self, generation: Generation) -> int:
