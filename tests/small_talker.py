@@ -49,7 +49,8 @@ def quantized(dims, talker, quantization):
 def forced(length, count, due=-math.inf):
     """A prompt of PREFIX and `length` more ids, text and speech mixed, and `count` given tokens."""
     ids = [(7 * n + length) % POISON + n % 2 * TEXT_IDS for n in range(length)]
-    sequence = Sequence((0,), 0.0, 64, PREFIX, lambda: due)
+    sequence = Sequence((0,), 0.0, 64, PREFIX)
+    sequence.playback.dry_at = due
     return Generation(sequence, ids, count, count, Stops.NONE, [(5 * n + length) % 30 for n in range(count)])
 
 

@@ -185,7 +185,8 @@ def test_shortages_last_longer_only_while_they_follow_each_other(clock):
 
     def shortage_s():
         request(cache, "a")
-        assert cache.shrink()
+        for _ in range(3):  # the tries of one job
+            cache.shrink()
         began = clock.now
         while cache.room < cache.capacity:
             clock.now += 1

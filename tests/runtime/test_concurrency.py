@@ -165,6 +165,7 @@ def test_a_back_end_that_raises_leaves_the_synthesizer_working(tts, golden, monk
         with pytest.raises(CosyExportError, match=r"no room.*--max-batch"):
             call()
     assert np.array_equal(call(), expected)
+    tts._pipeline.flow_worker.cache.clear()  # of its shortage
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "drop unread", "close while waiting for text"])

@@ -5,6 +5,8 @@ import itertools
 import math
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -23,6 +25,7 @@ from cosyexport.runtime.acoustic.render import Render
 from cosyexport.runtime.acoustic.windows import WHOLE, Chunking, Window
 from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.talker.speech_tokens import reader_of
+from cosyexport.runtime.worker import MEMORY_RETRIES
 
 SAME = 1e-4  # float32's tolerance for a mel
 
@@ -361,10 +364,73 @@ def test_in_batch_invariant_mode_a_shortage_fails_no_stream_whose_blocks_can_be_
     with load(batch_invariant=True) as tts:
         cache = tts._pipeline.flow_worker.cache
         expected = streamed_mel(tts, *request)
-        while cache.shrink():
-            pass
+        while cache.stats().blocks:
+            cache.shrink()
         assert cache.room == 0
         assert np.array_equal(streamed_mel(tts, *request), expected)
+
+
+def test_in_batch_invariant_mode_a_hang_up_is_no_lack_of_memory(load, golden, monkeypatch):
+    with load(batch_invariant=True) as tts:
+        flow = tts._pipeline.flow_worker
+        solve = flow._solve
+
+        def hang_up(batch):
+            ((_, span),) = batch
+            if span.task.reusable > span.task.voice_blocks:
+                stream.close()
+            solve(batch)
+
+        monkeypatch.setattr(flow, "_solve", hang_up)
+        stream = tts.stream(TEXT, flow_voice(golden, 60), seed=0, **exactly(200))
+        assert sum(map(len, stream)) < 200 * 960
+        tts.speak(TEXT, flow_voice(golden), **exactly(5))
+        assert tts.cache_stats().evictions == 0 and flow.cache.room == flow.cache.capacity
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_window_that_never_fits_fails_after_a_few_tries(load, golden, monkeypatch, batch_invariant):
+    with load(batch_invariant=batch_invariant) as tts:
+        solver, tries = tts._pipeline.flow_worker.solver, []
+        call = type(solver).__call__
+
+        def too_large(self, spans, *arguments):
+            if spans[0].task.window.last:
+                tries.append(spans)
+                raise torch.OutOfMemoryError
+            return call(self, spans, *arguments)
+
+        monkeypatch.setattr(type(solver), "__call__", too_large)
+        with pytest.raises(CosyExportError, match="Memory ran out"):
+            tts.mel(TOKENS[:20], flow_voice(golden, 60), streaming=True)
+    assert len(tries) == 1 + MEMORY_RETRIES
+
+
+@pytest.mark.parametrize(("cached_voices", "fitting"), [(0, 1), (4, 7)], ids=["blocks to fill", "a batch's past"])
+def test_blocks_that_the_failed_work_itself_holds_are_freed_too(load, golden, monkeypatch, cached_voices, fitting):
+    voices = [changed(flow_voice(golden, 60), "speaker", n) for n in range(4)]
+    with load() as tts, ThreadPoolExecutor(len(voices)) as pool:
+        flow, alive = tts._pipeline.flow_worker, weakref.WeakSet()
+        new_block, call = flow.cache._new_block, type(flow.solver).__call__
+
+        def counted_block():
+            block = new_block()
+            alive.add(block.estimator)
+            return block
+
+        def short_of_memory(*arguments):
+            if len(alive) > fitting:
+                raise torch.OutOfMemoryError
+            return call(*arguments)
+
+        mel = partial(tts.mel, TOKENS[:20], streaming=True)
+        monkeypatch.setattr(flow.cache, "_new_block", counted_block)
+        for voice in voices[:cached_voices]:
+            mel(voice)
+        monkeypatch.setattr(type(flow.solver), "__call__", short_of_memory)
+        flow.call(lambda: eventually(lambda: len(flow._arrivals) == len(voices)))
+        assert [found.shape for found in pool.map(mel, voices)] == [(80, 40)] * len(voices)
+        assert len(alive) <= fitting
 
 
 class RoundingByShape:

@@ -40,7 +40,7 @@ def scheduler(reference, decoder=TorchRunner, pads=True, max_batch=16):
     runners = {}
     for name, kind in ("pitch", TorchRunner), ("source", TorchRunner), ("vocoder", decoder):
         runners[name] = kind(specs[name], partial(REGISTRY[name].reference, reference), reference.device)
-    made = VocoderScheduler(reference.dims, runners, batch_invariant=False, free_memory=lambda: False)
+    made = VocoderScheduler(reference.dims, runners, batch_invariant=False, free_memory=lambda: None)
     made.vocoder._pads = pads
     return made
 

@@ -203,8 +203,8 @@ class Pipeline:
         if is_missing and stage.has_room(task):
             self.flow_worker.submit(request.track(PromptRender(request.playback, task)))
 
-    def _free_memory(self) -> bool:
-        return self.flow_worker.free_memory()
+    def _free_memory(self) -> None:
+        self.flow_worker.free_memory()
 
     def _backlog(self) -> int:
         return self.flow_worker.backlog + len(self.vocoder_worker.jobs)

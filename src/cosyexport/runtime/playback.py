@@ -29,6 +29,11 @@ class Playback:
         """First chunks are due at once, and later ones when the listener would run dry."""
         return self.dry_at if self.live else self.waiting_since + OFFLINE_PATIENCE_S
 
+    @property
+    def place_in_line(self) -> float:
+        """The order of work that has not begun. What nobody listens to gives way to streams, but only for a while."""
+        return self.waiting_since if self.live else self.due
+
     def has_time(self, times: float) -> bool:
         """Whether the audio in hand lasts while `times` as much speech is made again, at the pace so far."""
         now = time.monotonic()

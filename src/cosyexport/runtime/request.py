@@ -25,7 +25,8 @@ Job = TypeVar("Job", bound=Failable)
 
 
 class CancelledError(CosyExportError):
-    pass
+    def __init__(self, message: str = "The request was cancelled.") -> None:
+        super().__init__(message)
 
 
 def whole_number(name: str, value: Any, low: int) -> int:
@@ -116,14 +117,14 @@ class Request:
         """Tie a job to the request, in place of the last of its kind, so that closing the request ends it."""
         self._jobs[type(job)] = job
         if self.closed:
-            raise CancelledError("The request was cancelled.")
+            raise CancelledError
         return job
 
     def close(self, error: CosyExportError | None = None) -> None:
         self.closed = True
         self.playback.ended = True
         for job in list(self._jobs.values()):
-            job.fail(error or CancelledError("The request was cancelled."))
+            job.fail(error or CancelledError())
         self._admission.leave(self)
 
     def warn_if_cut_off(self, stacklevel: int) -> None:

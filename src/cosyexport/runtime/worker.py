@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
 from cosyexport.engines.runner import MEMORY_REMEDY
 from cosyexport.errors import CosyExportError, MachineError, SynthesisError
+
+MEMORY_RETRIES = 4  # of one job
 
 
 class Failable(Protocol):
@@ -37,19 +40,22 @@ def request_error(error: Exception) -> CosyExportError:
     return failure
 
 
-def made_room_for(error: Exception, free_memory: Callable[[], bool]) -> bool:
-    """If the error is a lack of memory, free some. Returns whether there was any, so that another try may pass."""
-    return isinstance(request_error(error), MachineError) and free_memory()
-
-
 class Worker(Generic[Job]):
-    """A thread with its own CUDA stream. Subclasses do a little of the work of `self.jobs` in each `advance`."""
+    """A thread with its own CUDA stream. Subclasses do a little of the work of `self.jobs` in each `advance`.
 
-    def __init__(self, name: str, device: torch.device, urgent: bool = False) -> None:
+    `free_memory` is called before the round that follows a lack of memory.
+    """
+
+    def __init__(
+        self, name: str, device: torch.device, free_memory: Callable[[], None] = lambda: None, urgent: bool = False
+    ) -> None:
         self.device = device
         self.jobs: list[Job] = []
         self._arrivals: list[Job] = []
         self._calls: list[tuple[Callable[[], None], Future[None]]] = []
+        self._free_memory = free_memory
+        self._lacks_memory = False
+        self._retries: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
         self._closed = False
         self._process = os.getpid()
         self._changed = threading.Condition()
@@ -93,6 +99,26 @@ class Worker(Generic[Job]):
     def advance(self) -> None:
         raise NotImplementedError
 
+    def retry_or_fail(self, job: Job, error: Exception) -> None:
+        """Fail a job whose work raised. One that lacked memory stays at hand for the next round, a few times."""
+        failure = self._noted(error)
+        retries = self._retries.get(job, 0)
+        if isinstance(failure, MachineError) and retries < MEMORY_RETRIES:
+            self._retries[job] = retries + 1
+        else:
+            job.fail(failure)
+
+    def isolated(self, work: Callable[[Sequence[Job]], None], batch: Sequence[Job]) -> None:
+        """Do `work` on a batch. If that fails, its jobs are tried alone, so that only the one at fault ends."""
+        try:
+            work(batch)
+        except Exception as error:
+            if len(batch) == 1:
+                self.retry_or_fail(batch[0], error)
+                return
+            for job in batch:
+                self.isolated(work, [job])
+
     def abandon(self, error: Exception) -> None:
         """Fail every job at hand, and start afresh."""
         jobs = self.jobs
@@ -107,10 +133,7 @@ class Worker(Generic[Job]):
                 torch.cuda.set_stream(self._stream)
             while self._wait_for_jobs():
                 self._run_calls()
-                try:
-                    self.advance()
-                except Exception as error:
-                    self.abandon(request_error(error))
+                self._run_round()
             self.abandon(closed_error())
         finally:  # nobody may be left waiting, even for a thread that has died
             self.close()
@@ -120,6 +143,20 @@ class Worker(Generic[Job]):
                 done.set_exception(closed_error())
         if self._stream is not None:
             self._stream.synchronize()
+
+    def _run_round(self) -> None:
+        try:
+            if self._lacks_memory:  # only now has the failed work let go of its tensors
+                self._lacks_memory = False
+                self._free_memory()
+            self.advance()
+        except Exception as error:
+            self.abandon(self._noted(error))
+
+    def _noted(self, error: Exception) -> CosyExportError:
+        failure = request_error(error)
+        self._lacks_memory |= isinstance(failure, MachineError)
+        return failure
 
     def _run_calls(self) -> None:
         while self._calls:

@@ -93,7 +93,7 @@ class Deadlines:
 
         admitted: list[Job] = []
         is_idle = not served
-        for job in sorted(jobs, key=lambda job: _place_in_line(job.playback)):
+        for job in sorted(jobs, key=lambda job: job.playback.place_in_line):
             cost_s = frames(job) * frame_s
             is_stream = job.playback.live and job.makes_audio
             if is_stream:
@@ -115,11 +115,7 @@ class Deadlines:
             group = URGENT if playback.due < now + URGENT_S else LATER
             return group, self._deadline(playback)
         group = DUE if playback.due <= now else LATER
-        return group, _place_in_line(playback)
+        return group, playback.place_in_line
 
     def _deadline(self, playback: Playback) -> float:
         return playback.dry_at if playback.has_begun else self._listeners[playback].admitted_at + FIRST_CHUNK_S
-
-
-def _place_in_line(playback: Playback) -> float:
-    return playback.waiting_since if playback.live else playback.due

@@ -22,7 +22,7 @@ from cosyexport.runtime.acoustic.flow.solver import Solver
 from cosyexport.runtime.acoustic.flow.stage import FlowStage
 from cosyexport.runtime.acoustic.flow.task import Span
 from cosyexport.runtime.acoustic.gathering import Gathering
-from cosyexport.runtime.acoustic.render import PromptRender, Render, isolated, not_finite
+from cosyexport.runtime.acoustic.render import PromptRender, Render, not_finite
 from cosyexport.runtime.acoustic.turns import Turns
 from cosyexport.runtime.acoustic.vocoder_scheduler import VocoderScheduler
 from cosyexport.runtime.cuda_graphs import CudaGraphs, joined, release_cached_memory
@@ -43,7 +43,7 @@ class FlowScheduler(Worker[Render]):
         cache_gb: float | None,
         talking: Callable[[], int],
     ) -> None:
-        super().__init__("flow", runners["flow"].device)
+        super().__init__("flow", runners["flow"].device, self.free_memory)
         self._vocoding = vocoding
         self._vocoder_s = 0.0  # how much of its time has been counted
         self._deadlines = Deadlines()
@@ -82,11 +82,10 @@ class FlowScheduler(Worker[Render]):
         self.stage.warm_up()
         release_cached_memory()
 
-    def free_memory(self) -> bool:
-        """Shrink the cache, if it holds anything. Any thread may ask."""
-        has_shrunk = self.cache.shrink()
+    def free_memory(self) -> None:
+        """Shrink the cache. Any thread may ask."""
+        self.cache.shrink()
         release_cached_memory()  # TensorRT and ONNX Runtime cannot use what PyTorch keeps
-        return has_shrunk
 
     def close(self) -> None:
         super().close()
@@ -110,7 +109,7 @@ class FlowScheduler(Worker[Render]):
         batch = {jobs[span.task]: span for span in self.stage.select(list(jobs), most_frames)}
         for job, span in batch.items():
             self._deadlines.started(job, span.frames, start)
-        isolated(self._solve, list(batch.items()), lambda item: item[0], self.free_memory)
+        self.isolated(lambda some: self._solve([(job, batch[job]) for job in some]), list(batch))
         solved = [job for job in batch if job.mel is not None]
         self._vocoding.submit(*solved)
         self.jobs = [job for job in self.jobs if job not in solved and not job.result.done()]

@@ -11,22 +11,21 @@ import torch
 from cosyexport.checkpoint.config.dims import ModelDims
 from cosyexport.engines.runner import Runner
 from cosyexport.runtime.acoustic.batching import BATCH_FRAMES, FREE_FRAMES, WARM_FRAMES
-from cosyexport.runtime.acoustic.render import Render, isolated, not_finite
+from cosyexport.runtime.acoustic.render import Render, not_finite
 from cosyexport.runtime.acoustic.vocoder import Vocoder
 from cosyexport.runtime.cuda_graphs import CudaGraphs, joined, release_cached_memory
-from cosyexport.runtime.worker import Worker
+from cosyexport.runtime.worker import Worker, request_error
 
 SKIPPED_PADDING_COST = 0.1  # in frames. The pitch and the source compute even the padding that the decoder skips
 
 
 class VocoderScheduler(Worker[Render]):
     def __init__(
-        self, dims: ModelDims, runners: Mapping[str, Runner], batch_invariant: bool, free_memory: Callable[[], bool]
+        self, dims: ModelDims, runners: Mapping[str, Runner], batch_invariant: bool, free_memory: Callable[[], None]
     ) -> None:
         self._decoder = runners["vocoder"]
-        super().__init__("vocoder", self._decoder.device)
+        super().__init__("vocoder", self._decoder.device, free_memory)
         self._batch_invariant = batch_invariant
-        self._free_memory = free_memory
         self._free_frames: float = FREE_FRAMES
         if getattr(self._decoder, "skips_padding", False):
             self._free_frames /= SKIPPED_PADDING_COST
@@ -42,23 +41,25 @@ class VocoderScheduler(Worker[Render]):
         start = time.monotonic()
         for job in self.jobs:
             if job.mel is not None or job.given is not None:
-                isolated(self._take_mel, [job], lambda job: job)
+                try:
+                    self._take_mel(job)
+                except Exception as error:  # without its mel it cannot be tried again
+                    job.fail(request_error(error))
         frames = self._next_windows()
         if frames:
-            isolated(self._vocode, self._batch(frames), lambda job: job, self._free_memory)
+            self.isolated(self._vocode, self._batch(frames))
             self._next_windows()
         self.busy_s += time.monotonic() - start
 
-    def _take_mel(self, jobs: Sequence[Render]) -> None:
-        for job in jobs:
-            mel = job.mel
-            if mel is None:
-                mel = torch.as_tensor(job.given).to(self.device, torch.float32)
-            job.mel = job.given = None
-            if mel.is_cuda:  # or the flow's stream could reuse its memory while this one still reads it
-                mel.record_stream(torch.cuda.current_stream(self.device))
-            assert job.vocoder is not None
-            job.vocoder.push(mel, job.last)
+    def _take_mel(self, job: Render) -> None:
+        mel = job.mel
+        if mel is None:
+            mel = torch.as_tensor(job.given).to(self.device, torch.float32)
+        job.mel = job.given = None
+        if mel.is_cuda:  # or the flow's stream could reuse its memory while this one still reads it
+            mel.record_stream(torch.cuda.current_stream(self.device))
+        assert job.vocoder is not None
+        job.vocoder.push(mel, job.last)
 
     def _next_windows(self) -> dict[Render, int]:
         """The length of each job's next window, the most urgent first. A job that has none is handed back."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,12 +17,12 @@ from cosyexport.runtime.talker.padded_batch import PaddedBatch
 from cosyexport.runtime.talker.prefix_cache import PrefixCache
 from cosyexport.runtime.talker.sampling import NOT_FINITE, Stops
 from cosyexport.runtime.talker.sequence import Generation, Sequence
-from cosyexport.runtime.worker import Worker, made_room_for, request_error
+from cosyexport.runtime.talker.waiting_line import WaitingLine, is_pressing
+from cosyexport.runtime.worker import Worker
 
 WARM_PROMPTS = 12, 100, 200, 400, 520, 600, 700, 900  # positions
 INVARIANT_CONTEXTS = (1024, 2048)  # a longer sequence shares its padded batch with fewer others
 PATIENCE_S = 0.04  # how long a reader whose audio is due may be kept waiting for a fuller batch
-TOKEN_LEAD_S = 0.5  # tokens are needed this long before their audio
 PAUSE_S = 0.001
 
 
@@ -35,14 +34,14 @@ class TalkerScheduler(Worker[Generation]):
         model: TalkerModel,
         batch_invariant: bool,
         backlog: Callable[[], int] = lambda: 0,
-        free_memory: Callable[[], bool] = lambda: False,
+        free_memory: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__("talker", model.device, urgent=True)
+        super().__init__("talker", model.device, free_memory, urgent=True)
         self.model = model
         self.prefixes = PrefixCache()
         self._batch_invariant = batch_invariant
         self._backlog = backlog
-        self._free_memory = free_memory
+        self._line = WaitingLine()
         self._batches: dict[int | None, Batch] = {}  # several only where `_batch_for` keeps sequences apart
         self._admitted: dict[Generation, Batch] = {}
         self._in_flight: deque[Step] = deque()
@@ -91,7 +90,6 @@ class TalkerScheduler(Worker[Generation]):
             batch.retire(generation)
         self._admitted.clear()
         self._in_flight.clear()
-        made_room_for(error, self._free_memory)  # for later requests: a step cannot be repeated
         super().abandon(error)
 
     def _steps_behind_oldest(self) -> int:
@@ -105,30 +103,27 @@ class TalkerScheduler(Worker[Generation]):
         if len(self.jobs) >= self._backlog():
             return True
         now = time.monotonic()
-        return any(each.awaited_since + PATIENCE_S <= now and _is_pressing(each, now) for each in self.jobs)
+        return any(each.awaited_since + PATIENCE_S <= now and is_pressing(each, now) for each in self.jobs)
 
     def _admit_waiting(self) -> None:
-        """Admit those whose audio is due first, but only so many that the decoding rows are not held up."""
+        """Admit them in the line's order, but only so many that the decoding rows are not held up."""
         if len(self.jobs) == len(self._admitted):
             return
         room = STEP_POSITIONS - len(self._admitted)
         waiting = [generation for generation in self.jobs if generation not in self._admitted]
-        for generation in sorted(waiting, key=lambda each: each.sequence.due()):
+        for generation in self._line.ordered(waiting, time.monotonic()):
             if room <= 0:
                 return
             try:
                 room -= self._admit(generation)
             except Exception as error:
-                if made_room_for(error, self._free_memory):
-                    return
-                generation.fail(request_error(error))
+                self.retry_or_fail(generation, error)
 
     def _admit(self, generation: Generation) -> int:
         """Give a generation a row, if one is free. Returns how many positions that adds to the prefill."""
         sequence = generation.sequence
         batch = self._batch_for(generation)
-        kept_free = 0 if _is_pressing(generation, time.monotonic()) else batch.spare_rows
-        if len(batch.generations) >= batch.max_rows - kept_free:
+        if not self._line.has_row_for(generation, batch, time.monotonic()):
             return 0
         if sequence.cache is None:
             sequence.cache = self.prefixes.get(sequence.prefix)
@@ -137,6 +132,7 @@ class TalkerScheduler(Worker[Generation]):
         positions = len(sequence.uncached) + len(generation.ids)
         batch.admit(generation)
         self._admitted[generation] = batch
+        self._line.admitted(generation)
         sequence.cache = None
         sequence.uncached = []
         return positions
@@ -193,6 +189,7 @@ class TalkerScheduler(Worker[Generation]):
         batch = self._admitted[generation]
         if generation.stops == Stops.FILL:
             sequence.cache = batch.cache(generation, generation.start + len(generation.tokens) + generation.stopped)
+            self._line.will_return(generation, time.monotonic())
         if not generation.stopped:
             sequence.uncached = [self.model.dims.text_vocab + generation.tokens[-1]]
         self._admitted.pop(generation).retire(generation)
@@ -210,10 +207,7 @@ def _has_work(batch: Batch) -> bool:
     return any(generation.launched < generation.max_tokens for generation in batch.generations)
 
 
-def _is_pressing(generation: Generation, now: float) -> bool:
-    return generation.sequence.due() - TOKEN_LEAD_S <= now
-
-
 def _is_in_first_chunk(generation: Generation) -> bool:
     """Whether its reader is making the first audio for a listener, of the tokens that it has had."""
-    return generation.has_been_read and generation.sequence.due() == -math.inf
+    playback = generation.sequence.playback
+    return generation.has_been_read and playback.live and not playback.has_begun

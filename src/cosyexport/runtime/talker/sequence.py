@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
 from cosyexport.errors import CosyExportError
+from cosyexport.runtime.playback import Playback
 from cosyexport.runtime.talker.sampling import Stops
 
 MOST_STEPS = 4  # of one launch. Those past a generation's end are thrown away
@@ -25,7 +26,7 @@ class Sequence:
     temperature: float
     capacity: int  # the most positions that it will ever take
     prefix: tuple[int, ...] = ()  # the joint ids that open it, and every other sequence in its voice
-    due: Callable[[], float] = lambda: -math.inf  # when its request's next audio is needed, by `time.monotonic`
+    playback: Playback = field(default_factory=lambda: Playback(live=True))  # its request's
     cache: Tensor | None = None  # (2 * layers, kv_heads, length, head_dim), between two generations
     uncached: list[int] = field(init=False)  # joint ids that follow those in the cache
     spoken: list[int] = field(default_factory=list)

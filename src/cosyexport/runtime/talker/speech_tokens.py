@@ -143,8 +143,7 @@ class LocalTalker:
         # The transcript of text that is still arriving is interleaved with the voice's speech, so it opens nothing.
         transcript = prompt.transcript if isinstance(prompt.text, list) else []
         prefix = *self._joint([self._dims.sos]), *prompt.prefix, *transcript
-        playback = request.playback  # the request itself would make a cycle, and keep its tensors until a collection
-        sequence = Sequence((sampling.seed, piece), sampling.temperature, self._context, prefix, lambda: playback.due)
+        sequence = Sequence((sampling.seed, piece), sampling.temperature, self._context, prefix, request.playback)
         ids: list[int] = []
         speech = [*prompt.speech]
         if isinstance(prompt.text, list):

@@ -196,14 +196,12 @@ class BlockManager:
                 self._evict(0, in_use, evict_any)
         return blocks
 
-    def shrink(self) -> bool:
-        """Give memory to other work that has run out of it. Returns whether there was any to give."""
-        with self._lock:
-            if not self._blocks:
-                return False
-            self._begin_shortage()
-            self._evict(0, (), evict_any=True)
-        return True
+    def shrink(self) -> None:
+        """Give memory to other work that has run out of it."""
+        if self.capacity:
+            with self._lock:
+                self._begin_shortage()
+                self._evict(0, (), evict_any=True)
 
     def store(self, key: bytes, block: Block) -> None:
         """Keep a filled block, unless its request has ended meanwhile."""
@@ -216,8 +214,9 @@ class BlockManager:
         self._misses += misses
 
     def clear(self) -> None:
-        """Forget all blocks and voices."""
+        """Forget all blocks, voices and shortages."""
         with self._lock:
+            self._shortage_ends = -math.inf
             self._blocks.clear()
             self._voices = VoiceHistory()
             self._ranks = None
@@ -284,6 +283,8 @@ class BlockManager:
         now = time.monotonic()
         if now > self._shortage_ends + LONGEST_SHORTAGE_S:
             self._shortage_s = FIRST_SHORTAGE_S
+        elif now >= self._shortage_ends:
+            self._shortage_s = min(2 * self._shortage_s, LONGEST_SHORTAGE_S)
         self._shortage_blocks = int(SHORTAGE_SHARE * len(self._blocks))
         self._shortage_ends = now + self._shortage_s
         self._ranks = None
@@ -292,4 +293,3 @@ class BlockManager:
             self._shortage_blocks * self._block_bytes / 1e9,
             self._shortage_s,
         )
-        self._shortage_s = min(2 * self._shortage_s, LONGEST_SHORTAGE_S)

@@ -14,6 +14,7 @@ from torch import Tensor
 from cosyexport.runtime.acoustic.flow.stage import FlowStage
 from cosyexport.runtime.acoustic.flow.task import FlowStream, FlowTask, Span, prompt_window
 from cosyexport.runtime.acoustic.windows import Window
+from cosyexport.runtime.request import CancelledError
 
 
 class InvariantFlowStage(FlowStage):
@@ -57,6 +58,8 @@ class InvariantFlowStage(FlowStage):
             if self._solve_alone(task.previous) is None:
                 return None
             span = self._span(task)
+        if task.stream.table.ended:  # so the cache no longer keeps its past
+            raise CancelledError
         if len(span.past) < task.reusable:
             raise MemoryError("the flow's cache has no room for a batch-invariant stream")
         return super().__call__([span])[0]
