@@ -130,6 +130,30 @@ def test_first_chunks_go_first(tts, golden):
     assert eventually(lambda: len(order) == 3) and order.index("first") < order.index("later")
 
 
+@pytest.mark.parametrize(("jobs", "is_vocoding", "waits"), [(2, True, True), (2, False, False), (12, True, False)])
+def test_only_a_thin_batch_waits_and_only_for_a_busy_vocoder(tts, golden, monkeypatch, jobs, is_vocoding, waits):
+    flow, vocoder = tts._pipeline.flow_worker, tts._pipeline.vocoder_worker
+    first, late = [flow_job(tts, golden) for _ in range(jobs)], flow_job(tts, golden)
+    assert eventually(vocoder.idle.is_set)
+    monkeypatch.setattr(vocoder, "idle", threading.Event())
+    monkeypatch.setattr(vocoder.idle, "wait", lambda _: batches or flow.submit(late))
+    batches, solve = [], flow._solve
+    monkeypatch.setattr(flow, "_solve", lambda batch: (batches.append([job for job, _ in batch]), solve(batch)))
+    if not is_vocoding:
+        vocoder.idle.set()
+    flow.submit(*first)
+    assert all(job.result.result(120).shape == (80, 40) for job in first)
+    assert (late in batches[0]) == waits
+    assert not waits or late.result.result(120).shape == (80, 40)
+
+
+def test_the_vocoder_is_idle_only_without_work(tts, golden, monkeypatch):
+    idle, seen = tts._pipeline.vocoder_worker.idle, []
+    spy_on(tts, monkeypatch, "vocoder", change=lambda *_: seen.append(idle.is_set()))
+    tts.speak(TEXT, flow_voice(golden), **exactly(20))
+    assert seen == [False] and idle.wait(120)
+
+
 @pytest.mark.parametrize("graph", ["talker", "flow", "vocoder"])
 def test_a_nan_ends_its_own_request_alone(tts, golden, monkeypatch, graph):
     healthy = requests(tts, golden, 3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -32,6 +33,13 @@ class VocoderScheduler(Worker[Render]):
         stages = runners["pitch"], runners["source"], self._decoder
         self.vocoder = Vocoder(dims, *stages, CudaGraphs(all(runner.capturable for runner in stages)))
         self.busy_s = 0.0  # all the time that it has worked
+        self.idle = threading.Event()  # set when it has finished the jobs at hand, even if more have just arrived
+        self.idle.set()
+
+    def submit(self, *jobs: Render) -> None:
+        if jobs:
+            self.idle.clear()
+        super().submit(*jobs)
 
     def warm_up(self) -> None:
         self.vocoder.warm_up(WARM_FRAMES, BATCH_FRAMES)
@@ -50,6 +58,8 @@ class VocoderScheduler(Worker[Render]):
             self.isolated(self._vocode, self._batch(frames))
             self._next_windows()
         self.busy_s += time.monotonic() - start
+        if not self.jobs:
+            self.idle.set()
 
     def _take_mel(self, job: Render) -> None:
         mel = job.mel
