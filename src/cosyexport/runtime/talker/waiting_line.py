@@ -35,7 +35,6 @@ class WaitingLine:
 
     def will_return(self, generation: Generation, now: float) -> None:
         """Keep a row for its stream, which would otherwise wait until a whole text of somebody else's has ended."""
-        self._forget_silent(now)
         if generation.sequence.playback.live:
             self._left_at[generation.sequence.playback] = now
 

@@ -37,7 +37,8 @@ class VoiceHistory:
         if earlier is None:
             _remember(self._new, voice, _Use(now, weight), MOST_NEW)
         else:
-            _remember(self._known, voice, _Use(now, float(np.logaddexp2(earlier.weight, weight))), MOST_KNOWN)
+            total = float(np.logaddexp2(earlier.weight, weight))
+            _remember(self._known, voice, _Use(now, total), MOST_KNOWN)
 
     def known(self, now: float) -> tuple[list[bytes], list[bytes]]:
         """The keys of the known voices that were used lately, and those of the others. Each has the busiest first."""
